@@ -1,0 +1,61 @@
+"""lpemu: a bit-exact numerical reference emulator for low-precision GPU arithmetic."""
+
+import importlib
+import sys
+import types
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that a command pays only for what it needs.
+_EXPORTS = {
+    "native.threads": "threads",
+    "formats.record": "Format FORMATS get_format",
+    "formats.arrays": "format_of",
+    "formats.convert": "encode decode cast",
+    "formats.packing": "pack unpack",
+    "formats.blocks": "Quantized quantize",
+    "targets.record": "Target",
+    "targets.catalogue": "TARGETS get_target",
+    "targets.matmul": "matmul dot",
+    "targets.exp2": "exp2",
+    "problems.result": "Result",
+    "problems.mask": "Mask",
+    "problems.attention": "Attention",
+    "problems.gemm": "Gemm",
+    "problems.rope": "Rope",
+    "truth.answer": "truth",
+    "pipelines.emulate": "emulate",
+    "pipelines.recipes": "get_recipe",
+    "pipelines.attention.recipe": "AttentionRecipe",
+    "pipelines.attention.trace": "trace",
+    "verdict.check": "check",
+    "verdict.budget": "budget",
+    "faults.explain": "explain",
+    "faults.catalogue": "Fault inject register_fault",
+    "files.golden": "save load",
+    "pipelines.rope.cbtable": "read_cbtable",
+    "probe.fit": "probe",
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_MODULE_OF)
+
+
+class _Package(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'lpemu' has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"lpemu.{_MODULE_OF[name]}"), name)
+        setattr(self, name, value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackages `truth` and `probe` would hide the functions of those names.
+        if not (name in _MODULE_OF and isinstance(value, types.ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,0 +1,1 @@
+"""Plumbing with no numerics: records as plain data, argument checks, progress and atomic writes."""

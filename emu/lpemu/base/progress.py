@@ -1,0 +1,36 @@
+"""How long work tells whoever listens what it is doing. Nobody listens by default."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+
+class Listener:
+    """Receives progress on the thread that started the work. The methods here ignore it."""
+
+    def note(self, message: str) -> None:
+        """Something slow is starting, such as a compilation."""
+
+    def advance(self, task: str, done: int, total: int) -> None:
+        """`done` of the `total` steps of `task` are finished."""
+
+
+_SILENT = Listener()
+_listener: ContextVar[Listener] = ContextVar("listener", default=_SILENT)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def note(message: str) -> None:
+    _listener.get().note(message)
+
+
+def advance(task: str, done: int, total: int) -> None:
+    _listener.get().advance(task, done, total)

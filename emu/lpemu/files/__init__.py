@@ -1,0 +1,1 @@
+"""Golden files, and readers for the tensors that users hold."""

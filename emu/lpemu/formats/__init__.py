@@ -1,0 +1,1 @@
+"""Number formats: records, rounding, packing and block scaling."""

@@ -1,0 +1,67 @@
+"""Arrays that carry their format in their dtype, and torch tensors as such arrays."""
+
+import functools
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from lpemu.formats.record import DTYPE_NAMES, Format
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+def _dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+_FORMAT_OF_DTYPE = {_dtype(name): format for format, name in DTYPE_NAMES.items()}
+
+
+@functools.cache
+def dtype_of(format: Format) -> np.dtype[Any]:
+    """The array type for a format's values: its own if it has one, and float32 otherwise."""
+    return _dtype(DTYPE_NAMES.get(format, "float32"))
+
+
+def code_dtype(format: Format) -> np.dtype[Any]:
+    return np.dtype(f"u{format.code_bytes}")
+
+
+def format_of(array: Array, what: str = "the array") -> Format:
+    if array.dtype not in _FORMAT_OF_DTYPE:
+        raise TypeError(
+            f"{what} has dtype {array.dtype}, which names no format; "
+            "round it with lp.cast(x, format), or view raw codes as an ml_dtypes type"
+        )
+    return _FORMAT_OF_DTYPE[array.dtype]
+
+
+def codes_of(array: Array) -> Array:
+    """The same memory as unsigned integers."""
+    return array.view(f"u{array.dtype.itemsize}")
+
+
+def as_array(value: Any, what: str = "x") -> Array:
+    """A numpy array of real numbers in this machine's byte order, copied only where it must be."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu().resolve_neg()
+        name = str(tensor.dtype).removeprefix("torch.")
+        if hasattr(ml_dtypes, name) and tensor.is_floating_point():
+            # torch hands only integer views of these types to numpy.
+            value = (
+                tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
+                .numpy()
+                .view(_dtype(name))
+            )
+        elif name.endswith("_x2"):
+            raise TypeError(f"{what} holds packed pairs ({name}); unpack its bytes with lp.unpack")
+        else:
+            value = tensor.numpy()
+    array = np.asarray(value)
+    if array.dtype.kind not in "fiub" and not hasattr(ml_dtypes, array.dtype.name):
+        raise TypeError(f"{what} must hold real numbers, not {array.dtype}")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

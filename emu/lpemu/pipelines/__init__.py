@@ -1,0 +1,1 @@
+"""Recipes, and the bit-exact emulation that follows them."""

@@ -1,0 +1,1 @@
+"""What to compute: tensors, masks, sinks and descales, and generators for them."""

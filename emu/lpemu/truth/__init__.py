@@ -1,0 +1,1 @@
+"""float64 answers that read like the formula."""

@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skips the test, with the reason, unless the condition holds. Under .ci/run it fails instead."""
+
+    def require(condition, reason):
+        if not condition:
+            (pytest.fail if os.environ.get("LPEMU_REQUIRE_ALL") else pytest.skip)(reason)
+
+    return require
+
+
+@pytest.fixture(scope="session")
+def shared(require):
+    """The path of a public test file, which lies beside the checkout."""
+
+    def shared(name):
+        require((SHARED / name).exists(), f"the public test file ../shared/{name} is missing")
+        return SHARED / name
+
+    return shared
