@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from lpemu.base.checks import whole_number
 from lpemu.formats.record import DTYPE_NAMES, Format
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -65,3 +66,10 @@ def as_array(value: Any, what: str = "x") -> Array:
     if array.dtype.kind not in "fiub" and not hasattr(ml_dtypes, array.dtype.name):
         raise TypeError(f"{what} must hold real numbers, not {array.dtype}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def checked_axis(axis: int, array: Array, what: str) -> int:
+    """`axis` counted from the front."""
+    if array.ndim == 0:
+        raise ValueError(f"{what} must be an array with at least one axis, not a single number")
+    return whole_number("axis", axis, -array.ndim, array.ndim - 1) % array.ndim
