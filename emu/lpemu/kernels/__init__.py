@@ -1,0 +1,1 @@
+"""HIP kernels, their builds, and the back ends that run them."""

@@ -1,0 +1,184 @@
+"""What the worker process does for a launch: on the CPU, or through the module API of HIP or CUDA."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lpemu.kernels.errors import KernelError, Unavailable
+
+# Bytes on each side of every buffer. A multiple of 256, so that buffers stay aligned.
+GUARD_BYTES = 1024
+
+
+class Launch(NamedTuple):
+    """An argument is the bytes of a scalar or struct, or a bytearray that holds a buffer and its guards."""
+
+    binary: str
+    entry: str
+    grid: tuple[int, int, int]
+    threads: int
+    arguments: list[bytes | bytearray]
+
+
+class _HostLaunch(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_int * 3),
+        ("threads", c_int),
+        ("argument_count", c_int),
+        ("argument_sizes", POINTER(c_int)),
+        ("arguments", POINTER(c_void_p)),
+    )
+
+
+def _view(buffer: bytearray) -> ctypes.Array[c_char]:
+    return (c_char * len(buffer)).from_buffer(buffer)
+
+
+def _values(launch: Launch, addresses: Sequence[int]) -> list[Any]:
+    """The kernel's parameters, given where each buffer's leading guard starts."""
+    remaining = iter(addresses)
+    return [
+        c_void_p(next(remaining) + GUARD_BYTES)
+        if isinstance(argument, bytearray)
+        else _view(bytearray(argument))
+        for argument in launch.arguments
+    ]
+
+
+def _pointers_to(values: Sequence[Any]) -> ctypes.Array[c_void_p]:
+    return (c_void_p * len(values))(*map(ctypes.addressof, values))
+
+
+def _buffers(launch: Launch) -> list[bytearray]:
+    return [argument for argument in launch.arguments if isinstance(argument, bytearray)]
+
+
+_host_library = functools.cache(ctypes.CDLL)
+
+
+def _run_on_host(launch: Launch) -> list[bytearray]:
+    entry = getattr(_host_library(launch.binary), launch.entry, None)
+    if entry is None:
+        raise ValueError(f"{Path(launch.binary).name} has no entry {launch.entry!r}")
+    entry.restype = c_char_p
+    buffers = _buffers(launch)
+    values = _values(launch, [ctypes.addressof(_view(buffer)) for buffer in buffers])
+    sizes = (c_int * len(values))(*map(ctypes.sizeof, values))
+    request = _HostLaunch(launch.grid, launch.threads, len(values), sizes, _pointers_to(values))
+    if failure := entry(byref(request)):
+        raise KernelError(failure.decode())
+    return buffers
+
+
+# HIP's module API is CUDA's driver API under other names: "hip" or "cu" and the same stem, except for these.
+_CUDA_STEMS = {
+    "Malloc": "MemAlloc_v2",
+    "Free": "MemFree_v2",
+    "MemcpyHtoD": "MemcpyHtoD_v2",
+    "MemcpyDtoH": "MemcpyDtoH_v2",
+    "ModuleLaunchKernel": "LaunchKernel",
+    "DeviceSynchronize": "CtxSynchronize",
+}
+_RUNTIMES = {
+    "amd": (
+        "AMD",
+        "LPEMU_HIP_RUNTIME",
+        ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"),
+    ),
+    "cuda": ("NVIDIA", "LPEMU_CUDA_DRIVER", ("libcuda.so.1",)),
+}
+
+
+def _open_runtime(backend: str) -> ctypes.CDLL:
+    vendor, variable, usual = _RUNTIMES[backend]
+    names = [os.environ[variable]] if os.environ.get(variable) else usual
+    for name in names:
+        try:
+            return ctypes.CDLL(name)
+        except OSError:
+            continue
+    raise Unavailable(
+        f"the {backend} back end needs an {vendor} GPU and its runtime, but {names[0]} could not be loaded; "
+        f"{variable} can give its path"
+    )
+
+
+class _Gpu:
+    """The first GPU that the runtime sees."""
+
+    def __init__(self, backend: str) -> None:
+        self._cuda = backend == "cuda"
+        self._library = _open_runtime(backend)
+        self._modules: dict[str, c_void_p] = {}
+        device, name = c_int(), ctypes.create_string_buffer(256)
+        try:
+            self._call("Init", c_uint(0))
+            self._call("DeviceGet", byref(device), 0)
+            self._call("DeviceGetName", name, len(name), device)
+            if self._cuda:
+                context = c_void_p()
+                self._call("DevicePrimaryCtxRetain", byref(context), device)
+                self._call("CtxSetCurrent", context)
+            else:
+                self._call("SetDevice", device)
+        except KernelError as error:
+            raise Unavailable(f"the {backend} back end found no usable GPU: {error}") from None
+        self.name = name.value.decode()
+
+    def _call(self, stem: str, *arguments: Any) -> None:
+        name = "cu" + _CUDA_STEMS.get(stem, stem) if self._cuda else "hip" + stem
+        if status := getattr(self._library, name)(*arguments):
+            text = c_char_p()
+            if self._cuda:
+                self._library.cuGetErrorName(status, byref(text))
+            else:
+                self._library.hipGetErrorName.restype = c_void_p
+                text = c_char_p(self._library.hipGetErrorName(status))
+            raise KernelError(f"{name} failed with {(text.value or b'error').decode()} ({status})")
+
+    def _function(self, binary: str, entry: str) -> c_void_p:
+        if binary not in self._modules:
+            module = c_void_p()
+            try:
+                self._call("ModuleLoad", byref(module), os.fsencode(binary))
+            except KernelError as error:
+                raise Unavailable(f"{self.name} cannot load {Path(binary).name}: {error}") from None
+            self._modules[binary] = module
+        function = c_void_p()
+        try:
+            self._call("ModuleGetFunction", byref(function), self._modules[binary], entry.encode())
+        except KernelError:
+            raise ValueError(f"{Path(binary).name} has no entry {entry!r}") from None
+        return function
+
+    def run(self, launch: Launch) -> list[bytearray]:
+        """A failure ends the process, which frees whatever was allocated."""
+        function, buffers = self._function(launch.binary, launch.entry), _buffers(launch)
+        pointers = [c_void_p() for _ in buffers]
+        for pointer, buffer in zip(pointers, buffers, strict=True):
+            self._call("Malloc", byref(pointer), c_size_t(len(buffer)))
+            self._call("MemcpyHtoD", pointer, _view(buffer), c_size_t(len(buffer)))
+        values = _values(launch, [pointer.value or 0 for pointer in pointers])
+        extents = map(c_uint, (*launch.grid, launch.threads, 1, 1))
+        self._call("ModuleLaunchKernel", function, *extents, c_uint(0), None, _pointers_to(values), None)
+        self._call("DeviceSynchronize")
+        for pointer, buffer in zip(pointers, buffers, strict=True):
+            self._call("MemcpyDtoH", _view(buffer), pointer, c_size_t(len(buffer)))
+            self._call("Free", pointer)
+        return buffers
+
+
+_gpu = functools.cache(_Gpu)
+
+
+def device_name(backend: str) -> str:
+    return "the CPU" if backend == "host" else _gpu(backend).name
+
+
+def run(backend: str, launch: Launch) -> list[bytearray]:
+    """Every buffer as the kernel left it, guards included."""
+    return _run_on_host(launch) if backend == "host" else _gpu(backend).run(launch)

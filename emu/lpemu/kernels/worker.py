@@ -1,0 +1,103 @@
+"""A child process that runs kernels, so that one that crashes or hangs takes only that process with it."""
+
+import math
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from lpemu.kernels.errors import KernelError, Unavailable
+
+T = TypeVar("T")
+
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; from lpemu.kernels.worker import serve; serve(int(sys.argv[1]))"
+)
+# How long after its parent's deadline a worker ends itself, in case the parent is gone.
+_GRACE_SECONDS = 5
+
+
+def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    connection.close()
+    process.kill()
+    process.wait()
+
+
+class Worker:
+    """Calls functions, which must be importable by name, in a process that starts afresh after a failure."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stop: Callable[[], object] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._stop is not None
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-u", "-c", _START, str(theirs.fileno()), *sys.path]
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        self._connection = Connection(ours.detach())
+        self._stop = weakref.finalize(self, _end, self._process, self._connection)
+
+    def stop(self) -> None:
+        if self._stop is not None:
+            self._stop()
+            self._stop = None
+
+    def call(self, function: Callable[..., T], *arguments: Any, timeout: float) -> T:
+        """Return what the function returns or raise what it raises; `KernelError` if it dies or is late."""
+        with self._lock:
+            if not self.running:
+                self._start()
+            try:
+                result: T
+                result, error = self._exchange((function, arguments, timeout), timeout)
+            except BaseException:
+                self.stop()
+                raise
+            if error is None:
+                return result
+            if isinstance(error, KernelError):
+                # After a fault, a GPU context refuses all further work.
+                self.stop()
+            raise error
+
+    def _exchange(self, request: object, timeout: float) -> Any:
+        try:
+            self._connection.send(request)
+            if not self._connection.poll(timeout):
+                raise KernelError(f"the kernel hung: it gave no result in {timeout:g} s")
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            status = self._process.wait()
+            how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+            raise KernelError(f"the kernel crashed its process ({how})") from None
+
+
+def serve(descriptor: int) -> None:
+    # Ctrl-C reaches the whole process group; the parent then ends this process.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    connection = Connection(descriptor)
+    while True:
+        try:
+            function, arguments, timeout = connection.recv()
+        except (EOFError, ConnectionError):
+            return
+        signal.alarm(math.ceil(timeout) + _GRACE_SECONDS)
+        try:
+            reply = pickle.dumps((function(*arguments), None))
+        except Exception as error:
+            plain = type(error) in (KernelError, Unavailable, ValueError, TypeError)
+            reply = pickle.dumps((None, error if plain else KernelError(traceback.format_exc().strip())))
+        signal.alarm(0)
+        connection.send_bytes(reply)
