@@ -189,11 +189,9 @@ def _multiplying_is_exact(format: Format, scale_format: Format, rounding: str) -
 def _peaks(source: Source, axis: int) -> Array:
     """The largest magnitude in each block, as float64. It is NaN if the block holds one."""
     values = source.values
-    if source.value_bytes == 8 and values.size:
-        return np.asarray(np.maximum.reduceat(abs(values), np.arange(0, source.length, source.block), axis))
-    peaks = np.zeros(_scale_shape(values.shape, source.block, axis), np.int32)
+    peaks = np.zeros(_scale_shape(values.shape, source.block, axis), np.int64)
     _FIND_PEAKS.run(PeakJob(source, peaks), item_count(source), values.size * WORK_PER_VALUE)
-    return peaks.view(np.float32).astype(np.float64)
+    return peaks.view(np.float64)
 
 
 def _ideal_scales(peaks: Array, format: Format, rule: Rule, tensor_scale: float) -> Array:

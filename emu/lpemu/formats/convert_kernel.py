@@ -2,7 +2,7 @@
 
 from lpemu.formats.codec import DOWN, NEAREST_AWAY, NEAREST_EVEN, STOCHASTIC, UP
 from lpemu.formats.jobs import EncodeJob, Encoder, LookUpJob, PeakJob, Source
-from lpemu.formats.lanes import SIGN_BIT, decoded
+from lpemu.formats.lanes import decoded
 from lpemu.native.compiler import compiled
 from lpemu.native.cpu import LANES
 from lpemu.native.simd import (
@@ -52,6 +52,13 @@ def _read_float32(source: Source, offset: int, count: int) -> Block:
     if source.value_bytes == 4:
         return _read(pointer_to(source.values, 0, f32), offset, count)
     return decoded(convert(_read(pointer_to(source.values, 0, u16), offset, count), i32), source.codec)
+
+
+@compiled
+def _read_float64(source: Source, offset: int, count: int) -> Block:
+    if source.value_bytes == 8:
+        return _read(pointer_to(source.values, 0, f64), offset, count)
+    return convert(_read_float32(source, offset, count), f64)
 
 
 @compiled
@@ -159,10 +166,7 @@ def encode_wide(job: EncodeJob, start: int, stop: int) -> None:
         for _ in range(runs):
             for index in range(0, length, LANES):
                 at, count = offset + index, length - index
-                if job.source.value_bytes == 8:
-                    x = _read(pointer_to(job.source.values, 0, f64), at, count)
-                else:
-                    x = convert(_read_float32(job.source, at, count), f64)
+                x = _read_float64(job.source, at, count)
                 if job.scaled:
                     divisors = _factors(pointer_to(job.factors, 0, f64), item, job.source.inner, index)
                     # The last bit marks a quotient that underflowed, which rounding outward must see.
@@ -181,10 +185,10 @@ def find_peaks(job: PeakJob, start: int, stop: int) -> None:
     offset, position = _first_item(source, start)
     for item in range(start, stop):
         runs, length, position = _runs(source, position)
-        peak = full(0, i32, 1)
+        peak = full(0, i64, 1)
         for _ in range(runs):
             for index in range(0, length, LANES):
-                magnitude = view(_read_float32(source, offset + index, length - index), i32) & ~SIGN_BIT
+                magnitude = view(abs(_read_float64(source, offset + index, length - index)), i64)
                 if source.inner == 1:
                     peak = maximum(peak, magnitude)
                 else:

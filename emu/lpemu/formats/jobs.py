@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lpemu.formats.codec import ROUNDINGS, Codec
 from lpemu.formats.record import Format
-from lpemu.native.arguments import Bytes, F32s, I32s, U32s
+from lpemu.native.arguments import Bytes, F32s, I32s, I64s, U32s
 
 
 class Encoder(NamedTuple):
@@ -73,7 +73,7 @@ class EncodeJob(NamedTuple):
 
 class PeakJob(NamedTuple):
     source: Source
-    peaks: I32s  # The bits of float32 values, [outer, blocks, inner].
+    peaks: I64s  # The bits of float64 values, [outer, blocks, inner].
 
 
 class LookUpJob(NamedTuple):

@@ -25,7 +25,7 @@ def pack(codes: Any, format: FormatLike, axis: int = -1) -> Array:
 def unpack(packed: Any, format: FormatLike, axis: int = -1, count: int | None = None) -> Array:
     """One uint8 code for each element: `count` of them along `axis`, by default as many as fit.
 
-    `packed` holds bytes, torch's packed fp4 pairs, or little-endian words along the last axis.
+    `packed` holds bytes, torch's packed fp4 pairs, or little-endian words.
     """
     format = _narrow_format(format)
     if str(getattr(packed, "dtype", "")) == "torch.float4_e2m1fn_x2":
@@ -34,12 +34,13 @@ def unpack(packed: Any, format: FormatLike, axis: int = -1, count: int | None = 
         packed = packed.view(torch.uint8)
     array = np.frombuffer(packed, np.uint8) if isinstance(packed, bytes) else as_array(packed, "packed")
     axis = checked_axis(axis, array, "packed")
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"packed must hold bytes or words (uint8, uint32), not {array.dtype}")
-    if isinstance(packed, list | tuple):
-        if array.size and not 0 <= array.min() <= array.max() < 256:
+    if isinstance(packed, list | tuple) and array.dtype.kind == "i":
+        if not 0 <= array.min() <= array.max() < 256:
             raise ValueError(f"packed must list bytes from 0 to 255, not {array.min()} to {array.max()}")
         array = array.astype(np.uint8)
+    # An int64 array could as well hold one byte to an element as eight.
+    if array.dtype.kind not in "iu" or array.dtype == np.int64:
+        raise TypeError(f"packed must hold bytes or words (uint8, uint32), not {array.dtype}")
     rows = np.moveaxis(array, axis, -1)
     array = np.moveaxis((rows if rows.itemsize == 1 else rows.copy()).view(np.uint8), -1, axis)
     room = array.shape[axis] * 8 // format.bits
