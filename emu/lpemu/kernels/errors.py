@@ -11,3 +11,7 @@ class BuildError(ValueError):
 
 class KernelError(RuntimeError):
     """A kernel crashed, hung, failed to launch or wrote where it must not."""
+
+
+class Unsupported(ValueError):
+    """A kernel declines a problem. A fuzz run counts the case and goes on to the next."""

@@ -1,4 +1,4 @@
-"""Launches an entry of a built kernel on any back end, with poisoned outputs and guards around every buffer."""
+"""Launches a built kernel on any back end, with poisoned outputs and guards around every buffer."""
 
 import functools
 import math
@@ -103,8 +103,8 @@ def launch(
 ) -> list[Array]:
     """Run `entry` on `grid` workgroups of `threads` threads, and return the arrays of its `Output` arguments.
 
-    Raises `KernelError` if the kernel crashes, hangs, or writes to an input or next to a buffer. The next launch
-    then starts in a new process.
+    Raises `KernelError` if the kernel crashes, hangs, or writes to an input or next to a buffer.
+    Later launches are not affected.
     """
     given = [*grid] if isinstance(grid, Sequence) else [grid]
     if not 1 <= len(given) <= 3:

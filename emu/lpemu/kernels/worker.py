@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from lpemu.kernels.errors import KernelError, Unavailable
+from lpemu.kernels.errors import KernelError, Unavailable, Unsupported
 
 T = TypeVar("T")
 
@@ -97,7 +97,7 @@ def serve(descriptor: int) -> None:
         try:
             reply = pickle.dumps((function(*arguments), None))
         except Exception as error:
-            plain = type(error) in (KernelError, Unavailable, ValueError, TypeError)
+            plain = type(error) in (KernelError, Unavailable, Unsupported, ValueError, TypeError)
             reply = pickle.dumps((None, error if plain else KernelError(traceback.format_exc().strip())))
         signal.alarm(0)
         connection.send_bytes(reply)

@@ -1,0 +1,269 @@
+// Flash attention in fp8, with the arithmetic of Composable Kernel's gfx1250 pipeline.
+//
+// A workgroup takes 64 queries of one head and walks the keys in tiles of 128. Each of its four waves owns 16
+// queries. For each tile:
+//
+//   1. S = Q K^T on the matrix unit, from the raw codes;
+//   2. the online softmax, with a row's scores spread over the registers of a few lanes;
+//   3. P is quantized to fp8, with one power-of-two scale for each 32 keys of a row;
+//   4. O = O t + P V on the matrix unit, with P's scales and V's block descales as its E8M0 operands.
+#include "matrix.h"
+
+constexpr int WAVES = 4, THREADS = WAVES * WAVE;
+constexpr int ROWS = WAVES * TILE, KEYS = SCALED_STEP, GROUPS = KEYS / BLOCK, MOST_DIM = 128;
+constexpr double LOG2_E = 1.4426950408889634, LN_2 = 0.6931471805599453;
+
+// In the softmax, lanes i, i + 16, ... share row i. Of every 16 keys each takes RUN in a row.
+constexpr int RUN = TILE * TILE / WAVE, SCORES = KEYS / TILE * RUN, SCORES_PER_GROUP = SCORES / GROUPS;
+DEVICE int own_row() { return lane_id() % TILE; }
+DEVICE int own_key(int n) { return n / RUN * TILE + lane_id() / TILE * RUN + n % RUN; }
+
+DEVICE float row_max(float x) {
+  UNROLL for (int distance = WAVE / 2; distance >= TILE; distance /= 2) x = maximum(x, read_lane(x, lane_id() ^ distance));
+  return x;
+}
+
+DEVICE float row_sum(float x) {
+  UNROLL for (int distance = WAVE / 2; distance >= TILE; distance /= 2) x = x + read_lane(x, lane_id() ^ distance);
+  return x;
+}
+
+// Q, K, V and the output are [batch, heads, length, dim], and a descale is [batch, heads, blocks].
+struct Shape {
+  int heads, kv_heads, q_length, k_length, dim, v_dim;
+  int q_block, k_block, v_block;     // Rows that share a descale, or 0 if the whole head does.
+  int q_blocks, k_blocks, v_blocks;  // The last extent of each descale.
+  int masked, bottom_right, left, right, prefix;
+  int bias_batch_stride, bias_head_stride, bias_row_stride;
+  int out_format;
+  float scale;
+};
+
+// One batch entry, or one of the sequences that are packed into a batch entry.
+struct Sequence {
+  int batch, queries, keys, first_query, first_key, first_q_block, first_kv_block, head_descale_batch;
+};
+
+// Query i sees the keys from i - behind + 1 to i + ahead - 1, and a prefix that stays when the window moves on.
+struct Mask {
+  int queries, keys, behind, ahead, prefix;
+  bool active;
+
+  DEVICE Mask(const Shape& shape, const Sequence& sequence)
+      : queries(sequence.queries), keys(sequence.keys), prefix(shape.prefix), active(shape.masked) {
+    int shift = shape.bottom_right ? keys - queries : 0;
+    int left = shape.left >= 0 ? shape.left : (shape.bottom_right ? keys : queries) - 1;
+    int right = shape.right >= 0 ? shape.right : (shape.bottom_right ? queries : keys) - 1;
+    behind = 1 + left - shift;
+    ahead = 1 + right + shift;
+  }
+
+  DEVICE bool allows(int i, int j) const {
+    if (j >= keys || !active) return j < keys;
+    bool in_prefix = j < prefix && behind < queries && i < keys;
+    return j < i + ahead && (j > i - behind || in_prefix);
+  }
+};
+
+// The key tiles that a workgroup visits: those of the prefix, then those that its rows' windows touch.
+struct Walk {
+  int prefix_tiles = 0, window_start = 0, tiles;
+
+  DEVICE Walk(const Mask& mask, int i0) {
+    int end = mask.keys;
+    if (mask.active) {
+      window_start = larger(i0 - mask.behind + 1, 0) / KEYS * KEYS;
+      end = smaller(i0 + ROWS - 1 + mask.ahead, mask.keys);
+      prefix_tiles = (mask.prefix + KEYS - 1) / KEYS;
+      if (window_start <= prefix_tiles * KEYS) prefix_tiles = window_start = 0;
+    }
+    tiles = prefix_tiles + ((end + KEYS - 1) / KEYS * KEYS - window_start + KEYS - 1) / KEYS;
+  }
+
+  DEVICE int first_key(int tile) const { return tile < prefix_tiles ? tile * KEYS : window_start + (tile - prefix_tiles) * KEYS; }
+};
+
+// Copies `count` rows of `width` codes to panel[row * ROW_STEP + column * COLUMN_STEP], with zeros all around.
+template <int PANEL_ROWS, int ROW_STEP, int COLUMN_STEP>
+DEVICE void stage(u8* panel, const u8* rows, int count, int width) {
+  for (int n = thread_id(); n < PANEL_ROWS * MOST_DIM; n += THREADS) {
+    int row = n / MOST_DIM, column = n % MOST_DIM;
+    panel[row * ROW_STEP + column * COLUMN_STEP] = row < count && column < width ? rows[row * width + column] : 0;
+  }
+}
+
+// The hardware's logarithm is approximate. This one is exact to float32, so the LSE has the same bits everywhere.
+DEVICE float natural_log(float x) {
+  if (!(x > 0 && x < infinity())) return x == 0 ? -infinity() : x;
+  u64 bits = __builtin_bit_cast(u64, double(x));
+  // x = 2^exponent * fraction, with the fraction between 0.75 and 1.5.
+  i64 exponent = i64((bits + (1ull << 51)) >> 52) - 1023;
+  double fraction = __builtin_bit_cast(double, bits - (u64(exponent) << 52));
+  double z = divide(fraction - 1, fraction + 1), series = 0;
+  UNROLL for (int n = 25; n > 0; n -= 2) series = series * (z * z) + 1.0 / n;
+  return int(exponent) * LN_2 + 2 * z * series;
+}
+
+// Quantizes this lane's part of a row of P. With `scaled`, each group's largest value lands in e4m3's top binade.
+DEVICE void quantize_p(const float (&p)[SCORES], bool scaled, u8* codes, u8* scale_codes) {
+  UNROLL for (int group = 0; group < GROUPS; ++group) {
+    const int first = group * SCORES_PER_GROUP;
+    u32 scale_code = E8M0_ONE;
+    if (scaled) {
+      float largest = 0;
+      UNROLL for (int n = first; n < first + SCORES_PER_GROUP; ++n) largest = maximum(largest, p[n]);
+      scale_code = e8m0_rounded_up(row_max(largest) * (1 / E4M3::LARGEST));
+      // A group of zeros must not be divided by a scale of zero.
+      scale_code = larger(scale_code, 1);
+    }
+    scale_codes[group] = scale_code;
+    float inverse = divide(1.0f, float_from(scale_code << 23));
+    UNROLL for (int n = first; n < first + SCORES_PER_GROUP; ++n) codes[own_key(n)] = narrow<E4M3>(p[n] * inverse);
+  }
+}
+
+// The pointers from `bias` to `v_descale` may be null. `slopes` are ALiBi's, [sequences, heads].
+KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* bias, const float* slopes,
+       const float* sink, const float* q_descale, const float* k_descale, const float* v_descale,
+       const Sequence* sequences, void* out, float* lse, Shape shape) {
+  alignas(16) __shared__ u8 q_panel[ROWS * MOST_DIM], kv_panel[KEYS * MOST_DIM], p_panel[ROWS * KEYS];
+  alignas(16) __shared__ u8 p_scales[ROWS * GROUPS], v_scales[GROUPS];
+  __shared__ float score_exchange[WAVES][TILE][TILE + 1], row_factors[WAVES][TILE];
+
+  const Sequence sequence = sequences[group_z()];
+  const int i0 = group_x() * ROWS, head = group_y(), kv_head = head / (shape.heads / shape.kv_heads);
+  if (i0 >= sequence.queries) return;
+  const int wave_row = wave_id() * TILE, i = i0 + wave_row + own_row();
+  // A wave past the last query still helps to load tiles. A row past it reads what the last query reads.
+  const bool wave_has_rows = i0 + wave_row < sequence.queries;
+  const int read_row = smaller(i, sequence.queries - 1);
+
+  const i64 first_row = (i64(sequence.batch) * shape.heads + head) * shape.q_length + sequence.first_query;
+  const i64 first_key = (i64(sequence.batch) * shape.kv_heads + kv_head) * shape.k_length + sequence.first_key;
+  k += first_key * shape.dim;
+  v += first_key * shape.v_dim;
+  if (bias) bias += i64(sequence.batch) * shape.bias_batch_stride + i64(head) * shape.bias_head_stride +
+                    i64(sequence.first_query + read_row) * shape.bias_row_stride;
+
+  // Where a head's descales start.
+  auto descales_of = [&](const float* all, int heads, int own_head, int block, int blocks, int first_block) {
+    int batch = block ? sequence.batch : sequence.head_descale_batch;
+    return all ? all + (i64(batch) * heads + own_head) * blocks + (block ? first_block : 0) : nullptr;
+  };
+  q_descale = descales_of(q_descale, shape.heads, head, shape.q_block, shape.q_blocks, sequence.first_q_block);
+  k_descale = descales_of(k_descale, shape.kv_heads, kv_head, shape.k_block, shape.k_blocks, sequence.first_kv_block);
+  v_descale = descales_of(v_descale, shape.kv_heads, kv_head, shape.v_block, shape.v_blocks, sequence.first_kv_block);
+  const bool scaled_p = q_descale || k_descale || v_descale;
+
+  // c turns a raw score into a logit in units of log2. Descales that hold for the whole row are folded into it.
+  const float plain_c = shape.scale * LOG2_E;
+  float c = plain_c;
+  if (q_descale) c = c * q_descale[shape.q_block ? read_row / shape.q_block : 0];
+  if (k_descale && !shape.k_block) c = c * k_descale[0];
+
+  // Without a bias, scores and their maximum m stay raw and c is applied inside the exponent.
+  // With one they are in units of log2 from the start.
+  const bool biased = bias || slopes;
+  const float slope = slopes ? float(slopes[group_z() * shape.heads + head] * LOG2_E) : 0.0f;
+  const bool causal = shape.masked && shape.left < 0 && shape.right == 0;
+  const int diagonal = i + (shape.masked && !shape.bottom_right ? 0 : sequence.keys - sequence.queries);
+
+  // The logit sink is one more column of the softmax, with a value of zero: it only seeds m and the sum l.
+  float m = -infinity(), l = 0, raw_sink = -infinity();
+  if (sink) raw_sink = divide(sink[head], c);
+  if (raw_sink != -infinity()) {
+    m = (biased ? raw_sink * c : raw_sink) * LOG2_E;
+    l = 1;
+  }
+
+  const Mask mask(shape, sequence);
+  const Walk walk(mask, i0);
+  const bool rows_can_be_empty = shape.masked || bias;
+  Accumulator o[MOST_DIM / TILE] = {};
+  stage<ROWS, MOST_DIM, 1>(q_panel, q + (first_row + i0) * shape.dim, sequence.queries - i0, shape.dim);
+
+  for (int tile = 0; tile < walk.tiles; ++tile) {
+    const int j0 = walk.first_key(tile);
+    auto block_of = [&](int key, int block) { return smaller(j0 + key, sequence.keys - 1) / block; };
+    stage<KEYS, MOST_DIM, 1>(kv_panel, k + i64(j0) * shape.dim, sequence.keys - j0, shape.dim);
+    barrier();
+
+    if (wave_has_rows) {
+      float s[SCORES];
+      UNROLL for (int part = 0; part < KEYS / TILE; ++part) {
+        Accumulator product = {};
+        Rows queries = {q_panel + wave_row * MOST_DIM, MOST_DIM}, keys = {kv_panel + part * TILE * MOST_DIM, MOST_DIM};
+        for (int d = 0; d < shape.dim; d += STEP<E4M3>) multiply_add<E4M3, E4M3>(product, queries, keys, d);
+        // From the accumulator's layout, whatever it is, to the softmax's.
+        auto& exchange = score_exchange[wave_id()];
+        UNROLL for (int n = 0; n < RUN; ++n) exchange[Accumulator::row(n)][Accumulator::column(n)] = product.slot[n];
+        wave_barrier();
+        UNROLL for (int n = 0; n < RUN; ++n) s[part * RUN + n] = exchange[own_row()][own_key(n)];
+        wave_barrier();
+      }
+
+      float tile_max = -infinity();
+      UNROLL for (int n = 0; n < SCORES; ++n) {
+        const int j = j0 + own_key(n);
+        if (shape.k_block) s[n] = s[n] * k_descale[block_of(own_key(n), shape.k_block)];
+        if (bias) s[n] = s[n] * c + float(LOG2_E) * bias[smaller(j, sequence.keys - 1)];
+        if (slopes) s[n] = s[n] * c + (causal ? slope * float(j) : -slope * magnitude(float(diagonal - j)));
+        if (!mask.allows(i, j)) s[n] = -infinity();
+        tile_max = maximum(tile_max, s[n]);
+      }
+
+      const float new_m = maximum(m, row_max(tile_max));
+      // While a row has seen no key, -inf minus -inf must not make a NaN.
+      const float reference = new_m == -infinity() && rows_can_be_empty ? 0.0f : new_m;
+      const float scaled_reference = c * reference;
+      auto weight = [&](float score) { return hardware_exp2(biased ? score - reference : fused(c, score, -scaled_reference)); };
+      float sum = 0;
+      UNROLL for (int n = 0; n < SCORES; ++n) {
+        s[n] = weight(s[n]);
+        sum = sum + s[n];
+      }
+      const float rescale = weight(m);
+      l = fused(rescale, l, row_sum(sum));
+      m = new_m;
+      row_factors[wave_id()][own_row()] = rescale;
+      quantize_p(s, scaled_p, p_panel + (wave_row + own_row()) * KEYS, p_scales + (wave_row + own_row()) * GROUPS);
+    }
+    barrier();
+
+    // V is stored transposed, so that its keys run along k. An E8M0 operand is the exponent field of a descale.
+    stage<KEYS, 1, KEYS>(kv_panel, v + i64(j0) * shape.v_dim, sequence.keys - j0, shape.v_dim);
+    if (thread_id() < GROUPS)
+      v_scales[thread_id()] = shape.v_block ? bits_of(v_descale[block_of(thread_id() * BLOCK, shape.v_block)]) >> 23 : E8M0_ONE;
+    barrier();
+
+    UNROLL for (int part = 0; part < MOST_DIM / TILE; ++part) {
+      if (!wave_has_rows || part * TILE >= shape.v_dim) continue;
+      UNROLL for (int n = 0; n < RUN; ++n) o[part].slot[n] = o[part].slot[n] * row_factors[wave_id()][Accumulator::row(n)];
+      Rows weights = {p_panel + wave_row * KEYS, KEYS}, values = {kv_panel + part * TILE * KEYS, KEYS};
+      if (scaled_p) {
+        // A stride of zero gives every column of V the same four scales.
+        multiply_add_scaled<E4M3, E4M3>(o[part], weights, values, {p_scales + wave_row * GROUPS, GROUPS}, {v_scales, 0});
+      } else {
+        UNROLL for (int key = 0; key < KEYS; key += STEP<E4M3>) multiply_add<E4M3, E4M3>(o[part], weights, values, key);
+      }
+    }
+    barrier();
+  }
+
+  float normalizer = l == 0 && rows_can_be_empty ? 0.0f : divide(1.0f, l);
+  if (v_descale && !shape.v_block) normalizer = normalizer * v_descale[0];
+  float row_lse = divide(double(biased ? m : m * c), LOG2_E) + natural_log(l);
+  if (walk.tiles <= 0) normalizer = 0, row_lse = raw_sink == -infinity() ? raw_sink : raw_sink * c;
+  if (lane_id() < TILE && i < sequence.queries) lse[first_row + i] = row_lse;
+
+  row_factors[wave_id()][own_row()] = normalizer;
+  wave_barrier();
+  UNROLL for (int part = 0; part < MOST_DIM / TILE; ++part) {
+    UNROLL for (int n = 0; n < RUN; ++n) {
+      int row = i0 + wave_row + Accumulator::row(n), column = part * TILE + Accumulator::column(n);
+      if (row >= sequence.queries || column >= shape.v_dim) continue;
+      float value = o[part].slot[n] * row_factors[wave_id()][Accumulator::row(n)];
+      store_output(out, (first_row + row) * shape.v_dim + column, value, shape.out_format);
+    }
+  }
+}

@@ -1,0 +1,58 @@
+"""What the Python sides of the shipped kernels have in common."""
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+from lpemu.formats.arrays import Array
+from lpemu.formats.record import BF16, E2M1, E2M3, E3M2, FP16, FP32, Format
+from lpemu.kernels import runner
+from lpemu.kernels.archs import get_arch
+from lpemu.kernels.build import Binary, Edit, build
+
+
+class ShippedKernel:
+    """One of the package's sources, for one GPU and back end. It is compiled when first needed."""
+
+    source: ClassVar[str]
+
+    def __init__(
+        self,
+        arch: str | None = None,
+        backend: str = "host",
+        *,
+        edits: Sequence[Edit] = (),
+        timeout: float = runner.TIMEOUT_SECONDS,
+    ) -> None:
+        self.arch, self.backend = get_arch(arch, backend), backend
+        self.edits, self.timeout = tuple(edits), timeout
+
+    def __str__(self) -> str:
+        return f"{self.source}.hip for {self.arch.name} ({self.backend})"
+
+    @functools.cached_property
+    def binary(self) -> Binary:
+        return build(self.source, self.arch.name, self.backend, edits=self.edits)
+
+    @property
+    def output_formats(self) -> tuple[Format, ...]:
+        """In the order of OutputFormat in `hip/formats.h`."""
+        return (FP32, BF16, FP16, self.arch.e4m3)
+
+    def output_number(self, format: Format) -> int:
+        if format not in self.output_formats:
+            raise ValueError(f"{self} writes {', '.join(map(str, self.output_formats))}, not {format}")
+        return self.output_formats.index(format)
+
+    def spelling(self, format: Format) -> str:
+        """The name of a format in `hip/formats.h`."""
+        names = {self.arch.e4m3: "E4M3", self.arch.e5m2: "E5M2"}
+        names |= {other: other.name.upper() for other in (E2M3, E3M2, E2M1, FP16, BF16)}
+        if format not in names:
+            raise ValueError(f"{self} takes {', '.join(map(str, names))}, not {format}")
+        return names[format]
+
+    def launch(
+        self, entry: str, grid: int | Sequence[int], threads: int, arguments: Sequence[runner.Argument]
+    ) -> list[Array]:
+        return runner.launch(self.binary, entry, grid, threads, arguments, timeout=self.timeout)

@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lpemu as lp
+from lpemu.kernels.convert import ConvertKernel
+from lpemu.testing.values import lengths, number_arrays
+
+ELEMENTS = ["e4m3", "e5m2", "e2m3", "e3m2", "e2m1"]
+
+
+@pytest.fixture(scope="module")
+def kernel(device):
+    return ConvertKernel(*device)
+
+
+def format_on(kernel, name):
+    return getattr(kernel.arch, name, None) or lp.get_format(name)
+
+
+def assert_same_values(actual, expected):
+    """The same bits, except that any NaN stands for any other."""
+    np.testing.assert_array_equal(actual, expected)
+    assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+@pytest.mark.parametrize("name", [*ELEMENTS, "fp16", "bf16"])
+def test_every_code_every_tie_and_their_neighbours(kernel, name):
+    format = format_on(kernel, name)
+    codes = np.arange(2**format.bits).astype(f"u{format.code_bytes}")
+    values = lp.decode(codes, format)
+    assert_same_values(kernel.decode(codes, format), values)
+
+    grid = np.unique(values[np.isfinite(values)]).astype(np.float64)
+    grid = np.concatenate([[2 * grid[0] - grid[1]], grid, [2 * grid[-1] - grid[-2]]])
+    points = np.concatenate([grid[1:-1], (grid[:-1] + grid[1:]) / 2]).astype(np.float32)
+    extremes = np.float32([-0.0, 1e-45, 3.4e38, np.inf, -np.inf] + [np.nan] * (format.specials != "none"))
+    x = np.concatenate([points, np.nextafter(points, np.inf), np.nextafter(points, -np.inf), extremes])
+    expected = lp.encode(x, format, saturate=format.bits <= 8)
+    assert_same_values(lp.decode(kernel.encode(x, format), format), lp.decode(expected, format))
+
+
+@settings(max_examples=100)
+@given(st.data(), st.sampled_from(ELEMENTS), st.sampled_from(["floor", "rceil"]))
+def test_quantization_equals_the_emulator(kernel, data, name, rule):
+    format = format_on(kernel, name)
+    shape = (data.draw(st.integers(1, 40)), data.draw(lengths(200, [32])))
+    x = data.draw(number_arrays(data.draw(st.sampled_from([format, "fp32"])), shape))
+    with np.errstate(over="ignore", under="ignore"):
+        x = np.ldexp(x, data.draw(st.sampled_from([0, -3, 20, -128, -140, 110])))
+    x[0, :32] *= data.draw(st.sampled_from([1, 0])) if np.isfinite(x[0]).all() else 1
+    actual, expected = kernel.quantize(x, format, rule), lp.quantize(x, format, rule=rule)
+    np.testing.assert_array_equal(actual.scales, expected.scales)
+    np.testing.assert_array_equal(actual.codes, expected.codes)
+
+
+def test_what_the_kernel_lacks_is_refused():
+    kernel, x = ConvertKernel("gfx942"), np.ones(4, np.float32)
+    with pytest.raises(ValueError, match=r"takes e4m3fnuz, .* not e4m3fn"):
+        kernel.encode(x, "e4m3fn")
+    with pytest.raises(ValueError, match="unknown rule 'even'"):
+        kernel.quantize(x, "e2m1", "even")
+    with pytest.raises(ValueError, match="at most 8 bits"):
+        kernel.quantize(x, "bf16")
+    with pytest.raises(TypeError, match="must be float32"):
+        kernel.encode([1.0], "bf16")
