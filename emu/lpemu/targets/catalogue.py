@@ -1,0 +1,25 @@
+"""Targets by name, and from target files."""
+
+import os
+from typing import TypeAlias
+
+from lpemu.base.checks import unknown
+from lpemu.targets.amd import AMD_TARGETS
+from lpemu.targets.nvidia import NVIDIA_TARGETS
+from lpemu.targets.record import Target
+
+TARGETS = {target.name: target for target in (*AMD_TARGETS, *NVIDIA_TARGETS)}
+
+TargetLike: TypeAlias = Target | str | os.PathLike[str]
+
+
+def get_target(target: TargetLike) -> Target:
+    if isinstance(target, Target):
+        return target
+    if not isinstance(target, str | os.PathLike):
+        raise TypeError(
+            f"target must be a name, a Target or a target file's path, not {type(target).__name__}"
+        )
+    if isinstance(target, str) and target in TARGETS:
+        return TARGETS[target]
+    raise unknown("target", os.fspath(target), TARGETS)

@@ -1,0 +1,53 @@
+"""The hardware's 2^x instruction."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lpemu.formats.arrays import Array, as_array
+from lpemu.native.arguments import F32s, I32s
+from lpemu.native.cpu import LANES, round_up
+from lpemu.native.float_mode import ieee_mode
+from lpemu.native.kernel import Kernel
+from lpemu.targets import exp2_tables
+from lpemu.targets.catalogue import TargetLike, get_target
+from lpemu.targets.record import Exp2, Target
+
+_WORK_PER_VALUE = 100
+
+
+class Exp2Job(NamedTuple):
+    values: F32s
+    table: I32s
+
+
+@functools.cache
+def exp2_kernel(model: str) -> tuple[Kernel, Array]:
+    """A model's kernel and the table that it reads."""
+    table = np.zeros(1, np.int32) if model == "rounded" else getattr(exp2_tables, f"{model}_table")()
+    return Kernel("lpemu.targets.kernels.exp2", model), table
+
+
+def exp2_of(target: Target) -> Exp2:
+    if target.exp2 is None:
+        raise ValueError(f"target {target.name} has no model of exp2; choose a GPU such as gfx1250 or sm90")
+    return target.exp2
+
+
+@ieee_mode
+def exp2(x: Any, target: TargetLike = "sm90") -> Array:
+    """2^x in float32, as the target's instruction gives it (`v_exp_f32`, `ex2.approx.ftz.f32`).
+
+    Results below 2^−126 are +0, and those from 2^128 on are +Inf. Wider inputs are rounded to float32 first.
+    """
+    return modelled_exp2(as_array(x), exp2_of(get_target(target)).model)
+
+
+def modelled_exp2(x: Array, model: str) -> Array:
+    kernel, table = exp2_kernel(model)
+    values = np.zeros(round_up(x.size, LANES), np.float32)
+    result = values[: x.size].reshape(x.shape)
+    result[...] = x
+    kernel.run(Exp2Job(values, table), values.size // LANES, x.size * _WORK_PER_VALUE)
+    return result
