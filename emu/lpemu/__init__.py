@@ -15,6 +15,8 @@ _EXPORTS = {
     "formats.convert": "encode decode cast",
     "formats.packing": "pack unpack",
     "formats.blocks": "Quantized quantize",
+    "formats.ck": "ck_encode CK_CONVERSIONS",
+    "formats.export": "export_formats",
     "targets.record": "Target",
     "targets.catalogue": "TARGETS get_target",
     "targets.matmul": "matmul dot",

@@ -39,20 +39,27 @@ def operation(typer: Callable[..., Any]) -> Any:
     return intrinsic(prefer_literal=True)(typer)
 
 
+def record_reader(record: Any) -> Any:
+    """The function that reads a `record` from a pointer to its words."""
+    record_type = _numba_type(record)
+
+    @operation
+    def read(_: Any, words: Any) -> Any:
+        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            first = builder.bitcast(values[0], _WORD.as_pointer())
+            return _load(context, builder, record_type, _slots(builder, first))
+
+        return record_type(words), generate
+
+    return read
+
+
 def compile_kernel(module: str, function: str, constants: tuple[object, ...]) -> tuple[str, bytes]:
     """The symbol and object code of `function(arguments, start, stop)`, or of `function(*constants)`."""
     source = getattr(importlib.import_module(module), function)
     if constants:
         source = source(*constants)
-    record_type = _numba_type(next(iter(typing.get_type_hints(source).values())))
-    body = compiled(source)
-
-    @operation
-    def unpack(_: Any, words: Any) -> Any:
-        def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-            return _load(context, builder, record_type, _slots(builder, values[0]))
-
-        return record_type(words), generate
+    unpack, body = record_reader(next(iter(typing.get_type_hints(source).values()))), compiled(source)
 
     def entry(words: Any, start: int, stop: int) -> None:
         body(unpack(words), start, stop)

@@ -4,6 +4,7 @@ A kernel is a plain function `name(arguments: SomeNamedTuple, start: int, stop: 
 items `start` to `stop` of a job. It lives in a module of its own, which is imported only to compile it.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lpemu.native.arguments import pack
+from lpemu.native.cpu import round_up
 from lpemu.native.float_mode import ieee_mode
 from lpemu.native.loader import MachineCode, machine_code
 from lpemu.native.threads import share
@@ -64,3 +66,13 @@ def scratch(count: int, dtype: npt.DTypeLike = np.float32) -> npt.NDArray[Any]:
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     return memory[start : start + size].view(dtype)
+
+
+def carve(**counts: int) -> dict[str, npt.NDArray[np.float32]]:
+    """Named float32 scratch arrays, from one allocation."""
+    padded = [round_up(count, _CACHE_LINE // 4) for count in counts.values()]
+    memory, starts = scratch(sum(padded)), itertools.accumulate(padded, initial=0)
+    return {
+        name: memory[start : start + count]
+        for (name, count), start in zip(counts.items(), starts, strict=False)
+    }

@@ -25,7 +25,7 @@ class Exp2Job(NamedTuple):
 @functools.cache
 def exp2_kernel(model: str) -> tuple[Kernel, Array]:
     """A model's kernel and the table that it reads."""
-    table = np.zeros(1, np.int32) if model == "rounded" else getattr(exp2_tables, f"{model}_table")()
+    table = getattr(exp2_tables, f"{model}_table")() if model in ("rdna", "hopper") else np.zeros(1, np.int32)
     return Kernel("lpemu.targets.kernels.exp2", model), table
 
 
@@ -41,10 +41,11 @@ def exp2(x: Any, target: TargetLike = "sm90") -> Array:
 
     Results below 2^−126 are +0, and those from 2^128 on are +Inf. Wider inputs are rounded to float32 first.
     """
-    return modelled_exp2(as_array(x), exp2_of(get_target(target)).model)
+    return elementary(exp2_of(get_target(target)).model, as_array(x))
 
 
-def modelled_exp2(x: Array, model: str) -> Array:
+def elementary(model: str, x: Array) -> Array:
+    """Apply a model of exp2, or the correctly rounded "exp" or "log", in float32."""
     kernel, table = exp2_kernel(model)
     values = np.zeros(round_up(x.size, LANES), np.float32)
     result = values[: x.size].reshape(x.shape)

@@ -1,8 +1,8 @@
-"""The kernels of the exp2 models. Each replaces vectors `start` to `stop` of an array in place."""
+"""The kernels of the exp2 models, and of exp and log. Each replaces vectors `start` to `stop` of an array in place."""
 
 import math
 
-from lpemu.formats.lanes import flushed, wide_power_of_two
+from lpemu.formats.lanes import flushed
 from lpemu.native.compiler import compiled
 from lpemu.native.cpu import LANES
 from lpemu.native.simd import (
@@ -18,17 +18,15 @@ from lpemu.native.simd import (
     i32,
     load,
     look_up_32,
-    maximum,
     minimum,
-    rint,
     store,
     view,
     where,
 )
 from lpemu.targets.exp2 import Exp2Job
+from lpemu.targets.kernels import elementary
 
 _QUIET_BIT = 1 << 22
-_LN2 = 0.6931471805599453
 
 
 @compiled
@@ -86,13 +84,19 @@ def hopper(job: Exp2Job, start: int, stop: int) -> None:
 
 
 def rounded(job: Exp2Job, start: int, stop: int) -> None:
-    """A Taylor series in float64, rounded to float32 and flushed. It uses no library function."""
     for place in range(start * LANES, stop * LANES, LANES):
-        x = load(job.values, place)
-        bounded = convert(maximum(minimum(x, 256), -256), f64)
-        whole = rint(bounded)
-        argument, series = (bounded - whole) * _LN2, full(1, f64, 1)
-        for order in range(14, 0, -1):
-            series = fma(series * (1 / order), argument, 1)
-        result = flushed(convert(series * wide_power_of_two(convert(whole, i32)), f32))
-        store(job.values, place, where(x != x, math.nan, result))
+        store(
+            job.values,
+            place,
+            flushed(convert(elementary.wide_exp2(convert(load(job.values, place), f64)), f32)),
+        )
+
+
+def exp(job: Exp2Job, start: int, stop: int) -> None:
+    for place in range(start * LANES, stop * LANES, LANES):
+        store(job.values, place, elementary.exp(load(job.values, place)))
+
+
+def log(job: Exp2Job, start: int, stop: int) -> None:
+    for place in range(start * LANES, stop * LANES, LANES):
+        store(job.values, place, elementary.log(load(job.values, place)))

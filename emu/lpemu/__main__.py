@@ -1,0 +1,5 @@
+import sys
+
+from lpemu.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,95 @@
+"""The `lpemu` command. Each subcommand lives in a module of its own, imported only when it is run."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from lpemu import __version__
+from lpemu.base import progress
+from lpemu.base.checks import unknown
+from lpemu.base.kinds import KINDS
+from lpemu.cli.terminal import BAD_INPUT, TerminalListener, printable
+
+COMMANDS = {
+    "demo": "Write a golden file, pass a correct output and reject a faulty one.",
+    "golden": "Write a golden file for attention, a GEMM or RoPE.",
+    "check": "Judge a kernel's output against a golden file, or a folder of outputs against a suite.",
+    "explain": "Name the fault that accounts for a wrong output.",
+    "show": "Describe a golden file and the faults that it can catch.",
+    "verify": "Recompute a golden file and compare its bits.",
+    "export": "Write a golden file's tensors as raw .bin files with a manifest.",
+    "identify": "Search for the recipe that gives a kernel's bits.",
+    "budget": "Split a result's error by stage, and compare recipes.",
+    "suite": "Write the golden files of a matrix of cases.",
+    "fuzz": "Fuzz a kernel against the emulator.",
+    "kernels": "Build the shipped HIP kernels.",
+    "probe": "Measure a GPU's matrix unit and write a target file.",
+    "formats": "List the number formats, or export their tables.",
+    "targets": "List the GPUs, their arithmetic and its evidence.",
+    "recipes": "List the kernels' recipes.",
+    "faults": "List the faults that explain knows.",
+}
+_GOLDEN_COMMANDS = {kind: f"See `lpemu golden {kind} --help`." for kind in KINDS}
+_INTERRUPTED = 130
+
+
+def _print_help(program: str, summary: str, commands: dict[str, str]) -> None:
+    lines = "".join(f"  {name:<10}{purpose}\n" for name, purpose in commands.items())
+    print(f"Usage: {program} COMMAND [ARGUMENTS]...\n\n{summary}\n\nCommands:\n{lines}")
+    print("Exit codes: 0 pass, 1 fail, 2 bad input, 3 blind.")
+
+
+def _run(arguments: list[str]) -> int:
+    if arguments == ["--version"]:
+        print(f"lpemu {__version__}")
+        return 0
+    path, commands = [], COMMANDS
+    summary = "A bit-exact numerical reference emulator for low-precision GPU arithmetic."
+    if arguments[:1] == ["golden"]:
+        path, commands, summary, arguments = ["golden"], _GOLDEN_COMMANDS, COMMANDS["golden"], arguments[1:]
+    if not arguments or arguments[0] in ("--help", "-h"):
+        _print_help(" ".join(["lpemu", *path]), summary, commands)
+        return 0 if arguments else BAD_INPUT
+    if arguments[0] not in commands:
+        raise unknown("command", arguments[0], commands)
+    path.append(arguments[0])
+
+    import typer
+
+    app = importlib.import_module(f"lpemu.cli.{'_'.join(path)}").app
+    app.rich_markup_mode, app._add_completion = None, False
+    command: Any = typer.main.get_command(app)
+    try:
+        status = command.main(
+            arguments[1:],
+            " ".join(["lpemu", *path]),
+            standalone_mode=False,
+            help_option_names=["-h", "--help"],
+        )
+    except typer.TyperException as error:
+        raise ValueError(f"{error.format_message()} (see `lpemu {' '.join(path)} --help`)") from None
+    except typer.Abort:
+        return _INTERRUPTED
+    return status if isinstance(status, int) else 0
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command and return its exit code. Bad input gives one line on stderr."""
+    try:
+        with TerminalListener() as listener, progress.listening(listener):
+            return _run(sys.argv[1:] if arguments is None else arguments)
+    except BrokenPipeError:
+        # The reader has gone. Without this, Python would complain again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BAD_INPUT
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
+    except MemoryError as error:
+        message = f"out of memory: {error}"
+    except (ValueError, TypeError) as error:
+        message = str(error)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    print(f"lpemu: error: {printable(message)}", file=sys.stderr)
+    return BAD_INPUT

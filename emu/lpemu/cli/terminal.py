@@ -1,0 +1,84 @@
+"""Exit codes, progress and tables on a terminal."""
+
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from lpemu.base.progress import Listener
+
+BAD_INPUT = 2
+EXIT_CODES = {"pass": 0, "fail": 1, "blind": 3}
+
+_QUIET_SECONDS = 1.0
+_SECONDS_BETWEEN_LOG_LINES = 5.0
+
+
+def printable(text: str) -> str:
+    """Text from a user's file, with control characters spelled out so that a terminal cannot obey them."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 240)
+    with console.capture() as capture:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+class TerminalListener(Listener):
+    """Reports on stderr once work has lasted a second: a bar on a terminal, and occasional lines in a log."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+        self._next_report = time.monotonic() + _QUIET_SECONDS
+        self._bar: Any = None
+        self._task = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close_bar()
+
+    def note(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            print(f"lpemu: {message}", file=sys.stderr)
+
+    def advance(self, task: str, done: int, total: int) -> None:
+        # Work that runs inside the task on show, such as one case of a suite, is not shown.
+        if self._task and task != self._task:
+            return
+        self._task = task if done < total else ""
+        if done >= total:
+            self._close_bar()
+        elif time.monotonic() < self._next_report:
+            return
+        elif sys.stderr.isatty():
+            self._show_bar(task, done, total)
+        else:
+            print(f"lpemu: {task}: {100 * done // total}%", file=sys.stderr)
+            self._next_report = time.monotonic() + _SECONDS_BETWEEN_LOG_LINES
+
+    def _show_bar(self, task: str, done: int, total: int) -> None:
+        if self._bar is None:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            self._bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._bar.add_task(task, total=total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+
+    def _close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None

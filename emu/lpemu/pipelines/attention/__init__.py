@@ -1,0 +1,1 @@
+"""Flash attention: one tiled loop, which a recipe steers."""

@@ -1,0 +1,105 @@
+"""What the recipes of all problems share: a target, evidence, and choices that depend on the problem."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from lpemu.base.checks import unknown
+from lpemu.base.records import check_fields, field_types
+from lpemu.targets.catalogue import get_target
+from lpemu.targets.record import Evidence, Target
+
+
+@dataclass(frozen=True)
+class Case:
+    """Values for a recipe's unset fields, which hold for problems that meet every condition.
+
+    A condition names one of the recipe's facts and gives its value or a list of values; `min_` or
+    `max_` before the name makes it an inclusive bound.
+    """
+
+    when: dict[str, Any]
+    then: dict[str, Any]
+
+    def __hash__(self) -> int:
+        return hash((tuple(sorted(self.when)), tuple(sorted(self.then))))
+
+    def holds(self, facts: dict[str, Any]) -> bool:
+        return all(_meets(facts, condition, wanted) for condition, wanted in self.when.items())
+
+
+def _meets(facts: dict[str, Any], condition: str, wanted: Any) -> bool:
+    if condition in facts:
+        return bool(
+            facts[condition] in wanted if isinstance(wanted, list | tuple) else facts[condition] == wanted
+        )
+    bound, _, name = condition.partition("_")
+    if bound not in ("min", "max") or not isinstance(facts.get(name), int):
+        raise unknown("condition in a recipe's case", condition, facts)
+    if not isinstance(wanted, int):
+        raise ValueError(f"the condition {condition} must be a whole number, not {wanted!r}")
+    return bool(facts[name] >= wanted if bound == "min" else facts[name] <= wanted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How a kernel computes. A field left as None is filled by the first of `cases` that sets it."""
+
+    # The kind of problem that it computes.
+    family: ClassVar[str]
+
+    name: str = "custom"
+    target: Target
+    description: str = ""
+    # What backs the claim that a real kernel follows this recipe, and for which problems it was confirmed.
+    evidence: Evidence | None = None
+    confirmed: str = ""
+    cases: tuple[Case, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "target", get_target(self.target))
+        check_fields(self, "recipe")
+        for case in self.cases:
+            self._check_names(case.then)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def facts(self, problem: Any) -> dict[str, Any]:
+        """What the cases may ask about a problem."""
+        return {}
+
+    def defaults(self) -> dict[str, Any]:
+        """Values for the fields that neither the recipe nor a case sets."""
+        return {"evidence": "assumed"}
+
+    def replace(self, **changes: Any) -> Self:
+        """A changed recipe. Nothing confirms it, so its evidence is `assumed` unless that is given too."""
+        self._check_names(changes)
+        name = self.name if self.name.endswith(" (changed)") else f"{self.name} (changed)"
+        unconfirmed: dict[str, Any] = {"name": name, "evidence": "assumed", "confirmed": ""}
+        return dataclasses.replace(self, **(unconfirmed | changes))
+
+    def resolved(self, problem: Any) -> Self:
+        """The recipe for this one problem, with every choice made and no cases left."""
+        facts = self.facts(problem) if self.cases else {}
+        holding = tuple(case.holds(facts) for case in self.cases)
+        if holding not in self._resolutions:
+            chosen = self.defaults()
+            for case, holds in reversed(list(zip(self.cases, holding, strict=True))):
+                chosen |= case.then if holds else {}
+            unset = {name: value for name, value in chosen.items() if getattr(self, name) is None}
+            self._resolutions[holding] = (
+                dataclasses.replace(self, cases=(), **unset) if unset or self.cases else self
+            )
+        resolved: Self = self._resolutions[holding]
+        return resolved
+
+    @functools.cached_property
+    def _resolutions(self) -> dict[tuple[bool, ...], Any]:
+        return {}
+
+    def _check_names(self, values: dict[str, Any]) -> None:
+        for name in values.keys() - field_types(type(self)):
+            raise unknown("recipe field", name, field_types(type(self)))
