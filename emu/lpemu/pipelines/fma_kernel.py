@@ -1,0 +1,12 @@
+"""The kernel of `fma`. It replaces vectors `start` to `stop` of c."""
+
+from lpemu.native.cpu import LANES
+from lpemu.native.simd import fma, load_some, store_some
+from lpemu.pipelines.fma import FmaJob
+
+
+def multiply_add(job: FmaJob, start: int, stop: int) -> None:
+    for place in range(start * LANES, stop * LANES, LANES):
+        left = job.count - place
+        a, b = load_some(job.a, place, left), load_some(job.b, place, left)
+        store_some(job.c, place, fma(a, b, load_some(job.c, place, left)), left)
