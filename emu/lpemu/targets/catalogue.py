@@ -7,8 +7,9 @@ from lpemu.base.checks import unknown
 from lpemu.targets.amd import AMD_TARGETS
 from lpemu.targets.nvidia import NVIDIA_TARGETS
 from lpemu.targets.record import Target
+from lpemu.targets.tenstorrent import TENSTORRENT_TARGETS, configured_target
 
-TARGETS = {target.name: target for target in (*AMD_TARGETS, *NVIDIA_TARGETS)}
+TARGETS = {target.name: target for target in (*AMD_TARGETS, *NVIDIA_TARGETS, *TENSTORRENT_TARGETS)}
 
 TargetLike: TypeAlias = Target | str | os.PathLike[str]
 
@@ -22,4 +23,6 @@ def get_target(target: TargetLike) -> Target:
         )
     if isinstance(target, str) and target in TARGETS:
         return TARGETS[target]
+    if isinstance(target, str) and (configured := configured_target(target)):
+        return configured
     raise unknown("target", os.fspath(target), TARGETS)

@@ -12,7 +12,7 @@ from lpemu.native.arguments import F32s, F64s, I32s
 from lpemu.native.cpu import LANES
 from lpemu.native.kernel import Kernel
 from lpemu.targets.record import Unit
-from lpemu.targets.rules import AlignedSum, ExactSum, LateC
+from lpemu.targets.rules import AlignedSum, ExactSum, LateC, TensixPhases
 
 # A product's row count is a multiple of this.
 ROW_MULTIPLE = 8
@@ -29,6 +29,7 @@ _KERNEL_MODULES = {
     "exact": "lpemu.targets.kernels.exact_sum",
     "tree": "lpemu.targets.kernels.adder_tree",
     "ones-complement": "lpemu.targets.kernels.ones_complement",
+    "tensix": "lpemu.targets.kernels.tensix",
 }
 
 
@@ -51,6 +52,18 @@ class Alignment(NamedTuple):
     c_bits: int
     c_drop: int
     total_bits: int
+
+
+class TensixMode(NamedTuple):
+    """TensixPhases' fields as numbers."""
+
+    phases: int
+    dst_bits: int
+    minus_one_defect: bool
+
+
+def tensix_mode(rule: TensixPhases) -> TensixMode:
+    return TensixMode(rule.phases, int(rule.dst_bits), rule.minus_one_defect)
 
 
 class BoundUnit(NamedTuple):
@@ -76,6 +89,7 @@ class BoundUnit(NamedTuple):
     result_min_exponent: int
     largest_result: float
     alignment: Alignment
+    tensix: TensixMode
 
 
 class Product(NamedTuple):
@@ -142,6 +156,7 @@ def bind(unit: Unit, row_format: Format, lane_format: Format, scale_format: Form
         result_min_exponent=accumulator.min_exponent,
         largest_result=accumulator.max,
         alignment=_alignment(aligned, exact_in_float32 and scale_format.mantissa_bits == 0),
+        tensix=tensix_mode(rule if isinstance(rule, TensixPhases) else TensixPhases()),
     )
 
 

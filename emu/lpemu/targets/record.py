@@ -10,7 +10,7 @@ from lpemu.base.checks import whole_number
 from lpemu.base.records import check_fields
 from lpemu.formats.record import FP32, Format, get_format
 from lpemu.native.cpu import LANES
-from lpemu.targets.rules import LONGEST_STEP, FmaChain, Rule
+from lpemu.targets.rules import LONGEST_STEP, FmaChain, Rule, TensixPhases
 
 # Strongest first: reproduces outputs captured on silicon; reproduces the vendor's simulator; follows
 # others' account of silicon; has no data behind it.
@@ -31,7 +31,7 @@ class Unit:
     rule: Rule
     evidence: Evidence = "assumed"
     source: str = ""
-    accumulator: Literal["fp32", "fp16"] = "fp32"
+    accumulator: Literal["fp32", "fp16", "bf16"] = "fp32"
     # The order in which each run of len(order) values of k is consumed. Empty means rising k.
     order: tuple[int, ...] = ()
     # Operands are first widened to this format, which changes the exponents of their subnormals.
@@ -72,6 +72,17 @@ class Unit:
         scales_products = self.scale_block is not None and self.scaling == "products"
         if isinstance(self.rule, FmaChain) and (not plain or scales_products or self.accumulator != "fp32"):
             raise ValueError("FmaChain is the plain float32 chain; ExactSum(step=1) takes the other options")
+        if isinstance(self.rule, TensixPhases):
+            if not plain or self.partial_k or self.scale_block or set(self.formats) - {"bf16", "tf32"}:
+                raise ValueError(
+                    "TensixPhases multiplies bf16 and tf32, with no order, scales or partial sums"
+                )
+            if self.accumulator not in ("fp32", "bf16" if self.rule.dst_bits == 16 else "fp32"):
+                raise ValueError(
+                    f"a {self.rule.dst_bits}-bit Dst does not fit the accumulator {self.accumulator}"
+                )
+        elif self.accumulator == "bf16":
+            raise ValueError("only TensixPhases has a bf16 accumulator; use fp32 or fp16")
 
     def _check_blocks(self) -> None:
         if self.partial_k is not None and whole_number("partial_k", self.partial_k, 1) % self.rule.step:

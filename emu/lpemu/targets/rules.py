@@ -12,6 +12,8 @@ from lpemu.base.checks import whole_number
 from lpemu.base.records import check_fields
 
 Cut: TypeAlias = Literal["toward_zero", "down", "up", "nearest_even", "nearest_away"]
+Fidelity: TypeAlias = Literal[0, 2, 3, 4]
+DstBits: TypeAlias = Literal[16, 32]
 
 LONGEST_STEP = 256
 # Sums of this many bits, over the longest step, are exact in float64.
@@ -125,4 +127,29 @@ class OnesComplementPairs:
     step: ClassVar[int] = 2
 
 
-Rule: TypeAlias = AlignedSum | FmaChain | ExactSum | AdderTree | OnesComplementPairs
+@dataclass(frozen=True)
+class TensixPhases:
+    """A 5-bit by 7-bit multiplier takes up to four phases over each K tile, and rounds Dst in each (Tensix).
+
+    docs/tensix.md gives the formulas. Inf and NaN patterns are ordinary large numbers here.
+    """
+
+    family: ClassVar[str] = "tensix"
+    step: ClassVar[int] = 32
+
+    # `math_fidelity`: LoFi, HiFi2, HiFi3 or HiFi4.
+    fidelity: Fidelity = 4
+    # Whether Dst, the accumulator, holds float32 or bf16.
+    dst_bits: DstBits = 32
+    # Whether a sum of exactly −1 in the last place comes out 2^27 times too large (Wormhole).
+    minus_one_defect: bool = False
+
+    def __post_init__(self) -> None:
+        check_fields(self, "TensixPhases")
+
+    @property
+    def phases(self) -> int:
+        return int(self.fidelity) or 1
+
+
+Rule: TypeAlias = AlignedSum | FmaChain | ExactSum | AdderTree | OnesComplementPairs | TensixPhases

@@ -1,0 +1,1 @@
+"""Rotary position embedding, on GPUs and on Tensix."""

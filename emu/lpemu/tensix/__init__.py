@@ -1,0 +1,1 @@
+"""Tenstorrent's Tensix core."""
