@@ -5,13 +5,9 @@ from typing import Annotated
 
 import typer
 
+from lpemu.cli.terminal import print_table
+
 app = typer.Typer()
-
-
-def _print_columns(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 @app.callback(invoke_without_command=True)
@@ -20,12 +16,12 @@ def formats(context: typer.Context) -> None:
     if context.invoked_subcommand:
         return
     from lpemu.formats.codec import ROUNDINGS
-    from lpemu.formats.describe import facts
+    from lpemu.formats.describe import LEGEND, facts
     from lpemu.formats.record import FORMATS
 
     rows = [facts(format) for format in FORMATS.values()]
-    _print_columns([list(rows[0]), *(list(row.values()) for row in rows)])
-    typer.echo("\nBits are sign+exponent+mantissa. Inf and NaN are hexadecimal codes.")
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
+    typer.echo(f"\n{LEGEND}")
     typer.echo("Aliases: e4m3 = e4m3fn, e5m3 = ue5m3, and the ml_dtypes names.")
     typer.echo(f"Rounding: {', '.join(ROUNDINGS)}.")
 
@@ -48,4 +44,6 @@ def ck() -> None:
     """List Composable Kernel's conversions, which lp.ck_encode takes by name."""
     from lpemu.formats.ck import CK_CONVERSIONS
 
-    _print_columns([[name, conversion.summary] for name, conversion in CK_CONVERSIONS.items()])
+    print_table(
+        ["name", "behaviour"], [[name, conversion.summary] for name, conversion in CK_CONVERSIONS.items()]
+    )

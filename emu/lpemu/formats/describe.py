@@ -2,8 +2,11 @@
 
 import math
 
+from lpemu.base.html_table import html_table
 from lpemu.formats.jobs import encoder_for
 from lpemu.formats.record import Format
+
+LEGEND = "Bits are sign+exponent+mantissa. Inf and NaN are hexadecimal codes."
 
 
 def code_text(code: int, format: Format) -> str:
@@ -32,6 +35,11 @@ def facts(format: Format) -> dict[str, str]:
         if format.signed and format.specials != "fnuz"
         else "+0",
     }
+
+
+def as_html(format: Format) -> str:
+    row = facts(format)
+    return html_table(row.pop("format"), list(row), [list(row.values())], LEGEND)
 
 
 def _power(value: float) -> str:

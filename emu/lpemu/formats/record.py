@@ -50,6 +50,11 @@ class Format:
     def __str__(self) -> str:
         return self.name
 
+    def _repr_html_(self) -> str:
+        from lpemu.formats.describe import as_html
+
+        return as_html(self)
+
     @functools.cached_property
     def bits(self) -> int:
         return self.signed + self.exponent_bits + self.mantissa_bits
