@@ -4,11 +4,22 @@ import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from lpemu.formats.arrays import Array
 from lpemu.formats.record import BF16, E2M1, E2M3, E3M2, FP16, FP32, Format
 from lpemu.kernels import runner
 from lpemu.kernels.archs import get_arch
 from lpemu.kernels.build import Binary, Edit, build
+from lpemu.kernels.errors import Unsupported
+from lpemu.targets.record import Evidence
+
+
+def c_struct(**fields: float) -> np.generic:
+    """A struct of int32 and float32 fields, in the order given."""
+    types = [(name, np.float32 if isinstance(value, float) else np.int32) for name, value in fields.items()]
+    record: np.generic = np.array(tuple(fields.values()), types)[()]
+    return record
 
 
 class ShippedKernel:
@@ -35,13 +46,18 @@ class ShippedKernel:
         return build(self.source, self.arch.name, self.backend, edits=self.edits)
 
     @property
+    def evidence(self) -> Evidence:
+        """What backs its recipe: only the sm90 build has been compared with the emulator on silicon."""
+        return "measured" if self.arch.name == "sm90" else "assumed"
+
+    @property
     def output_formats(self) -> tuple[Format, ...]:
         """In the order of OutputFormat in `hip/formats.h`."""
         return (FP32, BF16, FP16, self.arch.e4m3)
 
     def output_number(self, format: Format) -> int:
         if format not in self.output_formats:
-            raise ValueError(f"{self} writes {', '.join(map(str, self.output_formats))}, not {format}")
+            raise Unsupported(f"{self} writes {', '.join(map(str, self.output_formats))}, not {format}")
         return self.output_formats.index(format)
 
     def spelling(self, format: Format) -> str:
@@ -49,7 +65,7 @@ class ShippedKernel:
         names = {self.arch.e4m3: "E4M3", self.arch.e5m2: "E5M2"}
         names |= {other: other.name.upper() for other in (E2M3, E3M2, E2M1, FP16, BF16)}
         if format not in names:
-            raise ValueError(f"{self} takes {', '.join(map(str, names))}, not {format}")
+            raise Unsupported(f"{self} takes {', '.join(map(str, names))}, not {format}")
         return names[format]
 
     def launch(

@@ -28,15 +28,27 @@ DEVICE float row_sum(float x) {
   return x;
 }
 
-// Q, K, V and the output are [batch, heads, length, dim], and a descale is [batch, heads, blocks].
+// A descale is [batch, heads, blocks], and the LSE [batch, heads, queries].
 struct Shape {
   int heads, kv_heads, q_length, k_length, dim, v_dim;
   int q_block, k_block, v_block;     // Rows that share a descale, or 0 if the whole head does.
   int q_blocks, k_blocks, v_blocks;  // The last extent of each descale.
   int masked, bottom_right, left, right, prefix;
-  int bias_batch_stride, bias_head_stride, bias_row_stride;
-  int out_format;
+  int bias_batch_stride, bias_head_stride, bias_row_stride, bias_key_stride;
+  int bshd, out_bshd, out_format;
   float scale;
+};
+
+// Where a head's rows lie in a tensor that is [batch, heads, length, dim] or [batch, length, heads, dim].
+struct HeadRows {
+  i64 first;
+  int stride;
+
+  DEVICE HeadRows(bool bshd, int batch, int head, int heads, int first_row, int length, int dim)
+      : first(dim * (bshd ? (i64(batch) * length + first_row) * heads + head : (i64(batch) * heads + head) * length + first_row)),
+        stride(bshd ? heads * dim : dim) {}
+
+  DEVICE i64 at(int row) const { return first + i64(row) * stride; }
 };
 
 // One batch entry, or one of the sequences that are packed into a batch entry.
@@ -85,10 +97,10 @@ struct Walk {
 
 // Copies `count` rows of `width` codes to panel[row * ROW_STEP + column * COLUMN_STEP], with zeros all around.
 template <int PANEL_ROWS, int ROW_STEP, int COLUMN_STEP>
-DEVICE void stage(u8* panel, const u8* rows, int count, int width) {
+DEVICE void stage(u8* panel, const u8* rows, int stride, int count, int width) {
   for (int n = thread_id(); n < PANEL_ROWS * MOST_DIM; n += THREADS) {
     int row = n / MOST_DIM, column = n % MOST_DIM;
-    panel[row * ROW_STEP + column * COLUMN_STEP] = row < count && column < width ? rows[row * width + column] : 0;
+    panel[row * ROW_STEP + column * COLUMN_STEP] = row < count && column < width ? rows[row * stride + column] : 0;
   }
 }
 
@@ -138,10 +150,13 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
   const bool wave_has_rows = i0 + wave_row < sequence.queries;
   const int read_row = smaller(i, sequence.queries - 1);
 
-  const i64 first_row = (i64(sequence.batch) * shape.heads + head) * shape.q_length + sequence.first_query;
-  const i64 first_key = (i64(sequence.batch) * shape.kv_heads + kv_head) * shape.k_length + sequence.first_key;
-  k += first_key * shape.dim;
-  v += first_key * shape.v_dim;
+  auto query_rows = [&](bool bshd, int dim) {
+    return HeadRows(bshd, sequence.batch, head, shape.heads, sequence.first_query, shape.q_length, dim);
+  };
+  auto key_rows = [&](int dim) {
+    return HeadRows(shape.bshd, sequence.batch, kv_head, shape.kv_heads, sequence.first_key, shape.k_length, dim);
+  };
+  const HeadRows q_rows = query_rows(shape.bshd, shape.dim), k_rows = key_rows(shape.dim), v_rows = key_rows(shape.v_dim);
   if (bias) bias += i64(sequence.batch) * shape.bias_batch_stride + i64(head) * shape.bias_head_stride +
                     i64(sequence.first_query + read_row) * shape.bias_row_stride;
 
@@ -180,12 +195,12 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
   const Walk walk(mask, i0);
   const bool rows_can_be_empty = shape.masked || bias;
   Accumulator o[MOST_DIM / TILE] = {};
-  stage<ROWS, MOST_DIM, 1>(q_panel, q + (first_row + i0) * shape.dim, sequence.queries - i0, shape.dim);
+  stage<ROWS, MOST_DIM, 1>(q_panel, q + q_rows.at(i0), q_rows.stride, sequence.queries - i0, shape.dim);
 
   for (int tile = 0; tile < walk.tiles; ++tile) {
     const int j0 = walk.first_key(tile);
     auto block_of = [&](int key, int block) { return smaller(j0 + key, sequence.keys - 1) / block; };
-    stage<KEYS, MOST_DIM, 1>(kv_panel, k + i64(j0) * shape.dim, sequence.keys - j0, shape.dim);
+    stage<KEYS, MOST_DIM, 1>(kv_panel, k + k_rows.at(j0), k_rows.stride, sequence.keys - j0, shape.dim);
     barrier();
 
     if (wave_has_rows) {
@@ -206,7 +221,7 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
       UNROLL for (int n = 0; n < SCORES; ++n) {
         const int j = j0 + own_key(n);
         if (shape.k_block) s[n] = s[n] * k_descale[block_of(own_key(n), shape.k_block)];
-        if (bias) s[n] = s[n] * c + float(LOG2_E) * bias[smaller(j, sequence.keys - 1)];
+        if (bias) s[n] = s[n] * c + float(LOG2_E) * bias[smaller(j, sequence.keys - 1) * shape.bias_key_stride];
         if (slopes) s[n] = s[n] * c + (causal ? slope * float(j) : -slope * magnitude(float(diagonal - j)));
         if (!mask.allows(i, j)) s[n] = -infinity();
         tile_max = maximum(tile_max, s[n]);
@@ -231,7 +246,7 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
     barrier();
 
     // V is stored transposed, so that its keys run along k. An E8M0 operand is the exponent field of a descale.
-    stage<KEYS, 1, KEYS>(kv_panel, v + i64(j0) * shape.v_dim, sequence.keys - j0, shape.v_dim);
+    stage<KEYS, 1, KEYS>(kv_panel, v + v_rows.at(j0), v_rows.stride, sequence.keys - j0, shape.v_dim);
     if (thread_id() < GROUPS)
       v_scales[thread_id()] = shape.v_block ? bits_of(v_descale[block_of(thread_id() * BLOCK, shape.v_block)]) >> 23 : E8M0_ONE;
     barrier();
@@ -254,7 +269,7 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
   if (v_descale && !shape.v_block) normalizer = normalizer * v_descale[0];
   float row_lse = divide(double(biased ? m : m * c), LOG2_E) + natural_log(l);
   if (walk.tiles <= 0) normalizer = 0, row_lse = raw_sink == -infinity() ? raw_sink : raw_sink * c;
-  if (lane_id() < TILE && i < sequence.queries) lse[first_row + i] = row_lse;
+  if (lane_id() < TILE && i < sequence.queries) lse[query_rows(false, 1).at(i)] = row_lse;
 
   row_factors[wave_id()][own_row()] = normalizer;
   wave_barrier();
@@ -263,7 +278,7 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
       int row = i0 + wave_row + Accumulator::row(n), column = part * TILE + Accumulator::column(n);
       if (row >= sequence.queries || column >= shape.v_dim) continue;
       float value = o[part].slot[n] * row_factors[wave_id()][Accumulator::row(n)];
-      store_output(out, (first_row + row) * shape.v_dim + column, value, shape.out_format);
+      store_output(out, query_rows(shape.out_bshd, shape.v_dim).at(row) + column, value, shape.out_format);
     }
   }
 }

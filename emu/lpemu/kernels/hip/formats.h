@@ -187,5 +187,6 @@ DEVICE void store_output(void* out, i64 index, float x, int format) {
   if (format == OUT_FP32) static_cast<float*>(out)[index] = x;
   else if (format == OUT_BF16) static_cast<u16*>(out)[index] = narrow<BF16>(x);
   else if (format == OUT_FP16) static_cast<u16*>(out)[index] = narrow<FP16>(x);
-  else static_cast<u8*>(out)[index] = narrow<E4M3>(x);
+  // An infinity must not pass for the largest value. It becomes NaN, as e4m3 has none.
+  else static_cast<u8*>(out)[index] = narrow<E4M3>(magnitude(x) == infinity() ? x * 0.0f : x);
 }

@@ -1,0 +1,146 @@
+"""Users' functions as kernels: handed torch tensors if they want them, and run in a process of their own."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from lpemu.formats.arrays import as_array, codes_of
+from lpemu.formats.blocks import Quantized
+from lpemu.kernels.errors import Unavailable
+from lpemu.kernels.runner import TIMEOUT_SECONDS
+from lpemu.kernels.worker import Worker
+
+# Importing torch and compiling a Triton kernel can take this long on a cold machine.
+_IMPORT_SECONDS = 300
+
+
+def _on_device(value: Any, device: str) -> Any:
+    import torch
+
+    if isinstance(value, Quantized):
+        return as_torch(value, device)
+    if not isinstance(value, np.ndarray):
+        return value
+    codes = torch.from_numpy(codes_of(value).copy())
+    # torch has no type for single fp4 and fp6 values: those stay as codes.
+    return codes.view(getattr(torch, value.dtype.name, torch.uint8)).to(device)
+
+
+def as_torch(record: Any, device: str) -> SimpleNamespace:
+    """The fields of a problem, with each array as a contiguous torch tensor on `device`."""
+    fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return SimpleNamespace(**{name: _on_device(value, device) for name, value in fields.items()})
+
+
+def _require_device(device: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise Unavailable(f"device={device!r} hands the kernel torch tensors, and torch is not installed")
+    import torch
+
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise Unavailable(f"device={device!r} needs a GPU, and torch sees none")
+
+
+def outputs_of(result: Any) -> tuple[Any, Any]:
+    """The output and the LSE (or None) of a kernel that returned an array, a pair or a `Result`."""
+    if isinstance(result, tuple) and len(result) == 2:
+        out, lse = result
+    else:
+        out, lse = getattr(result, "out", result), getattr(result, "lse", None)
+    if out is None:
+        raise TypeError("the kernel must return its output, or a pair of the output and the LSE, not None")
+    return as_array(out, "the kernel's output"), None if lse is None else as_array(lse, "the kernel's LSE")
+
+
+def call(function: Callable[..., Any], device: str | None, keywords: Mapping[str, Any], problem: Any) -> Any:
+    if device is not None:
+        _require_device(device)
+    return outputs_of(function(problem if device is None else as_torch(problem, device), **keywords))
+
+
+def _import_file(path: str, name: str) -> ModuleType:
+    specification = importlib.util.spec_from_file_location(name, path)
+    if specification is None or specification.loader is None or not os.path.isfile(path):
+        raise ValueError(f"the kernel's module {path} is not a Python file")
+    sys.path.insert(0, os.path.dirname(path))
+    module = sys.modules[name] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def _load(module_name: str, path: str | None, name: str) -> Callable[..., Any]:
+    try:
+        module = importlib.import_module(module_name) if path is None else _import_file(path, module_name)
+    except Exception as error:
+        raise ValueError(f"cannot import {path or module_name}: {type(error).__name__}: {error}") from None
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if not callable(found):
+        raise ValueError(f"{path or module_name} has no function {name!r}")
+    # Under the `fuzz` decorator, the name holds the test and the test holds the kernel.
+    function: Callable[..., Any] = getattr(found, "fuzzed_kernel", found)
+    return function
+
+
+def _prepare(place: tuple[str, str | None, str], device: str | None) -> None:
+    _load(*place)
+    if device is not None:
+        _require_device(device)
+
+
+def _load_and_call(place: tuple[str, str | None, str], *arguments: Any) -> Any:
+    return call(_load(*place), *arguments)
+
+
+@dataclass
+class Isolated:
+    """A function that another process imports and runs, so that a crash or a hang is only a failed case."""
+
+    module: str
+    name: str
+    path: str | None = None
+    device: str | None = None
+    timeout: float = TIMEOUT_SECONDS
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    worker: Worker = field(default_factory=Worker, repr=False)
+
+    @classmethod
+    def named(cls, reference: str, **options: Any) -> "Isolated":
+        """From "package.module:function" or "path/file.py:function"."""
+        module, _, name = reference.rpartition(":")
+        if not (module and name):
+            raise ValueError(
+                f"a kernel must be named as module:function or file.py:function, not {reference!r}"
+            )
+        if module.endswith(".py"):
+            return cls(Path(module).stem, name, os.path.abspath(module), **options)
+        return cls(module, name, **options)
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.name}"
+
+    def prepare(self) -> None:
+        """Import the function, if the process is new. That does not count toward a call's timeout."""
+        if not self.worker.running:
+            self.worker.call(
+                _prepare, (self.module, self.path, self.name), self.device, timeout=_IMPORT_SECONDS
+            )
+
+    def __call__(self, problem: Any) -> Any:
+        self.prepare()
+        place = (self.module, self.path, self.name)
+        return self.worker.call(
+            _load_and_call, place, self.device, self.keywords, problem, timeout=self.timeout
+        )

@@ -1,0 +1,62 @@
+"""The pytest plugin: command-line options for tests under `lpemu.testing.fuzz`, and a summary of their runs.
+
+pytest loads it in every run, so it imports nothing heavy.
+"""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pytest
+    from _pytest.terminal import TerminalReporter
+
+_PROPERTY = "lpemu"
+
+
+@dataclass
+class Session:
+    """What the command line overrides, the test that is running, and the summaries of its runs."""
+
+    examples: int | None = None
+    seed: int | None = None
+    replay: str | None = None
+    failures: str | None = None
+    test: str | None = None
+    summaries: list[str] = field(default_factory=list)
+
+
+session = Session()
+
+
+def pytest_addoption(parser: "pytest.Parser") -> None:
+    add = parser.getgroup("lpemu", "fuzzing kernels with lpemu").addoption
+    add("--lpemu-examples", type=int, metavar="N", help="cases for each fuzz test")
+    add("--lpemu-seed", type=int, metavar="N", help="the seed of each fuzz test")
+    add("--lpemu-replay", metavar="FILE", help="run the case in this golden file instead of searching")
+    add("--lpemu-failures", metavar="DIR", help="where failing cases are saved (default: lpemu-failures)")
+
+
+def pytest_runtest_setup(item: "pytest.Item") -> None:
+    for name in ("examples", "seed", "replay", "failures"):
+        setattr(session, name, item.config.getoption(f"lpemu_{name}"))
+    session.test = item.config.cwd_relative_nodeid(item.nodeid)
+
+
+def pytest_runtest_teardown(item: "pytest.Item") -> None:
+    # As properties, the summaries reach the terminal from xdist's workers, and JUnit reports too.
+    item.user_properties += [(_PROPERTY, summary) for summary in session.summaries]
+    session.summaries.clear()
+
+
+def pytest_terminal_summary(terminalreporter: "TerminalReporter") -> None:
+    lines = [
+        f"{report.nodeid}: {summary}"
+        for reports in terminalreporter.stats.values()
+        for report in reports
+        if getattr(report, "when", None) == "teardown"
+        for name, summary in report.user_properties
+        if name == _PROPERTY
+    ]
+    if lines:
+        terminalreporter.section("lpemu")
+        terminalreporter.write_line("\n".join(lines))

@@ -1,0 +1,47 @@
+"""The limits of the package's own kernels."""
+
+from lpemu.kernels.attention import GROUP, KEYS, MOST_DIM, ROWS, AttentionKernel
+from lpemu.kernels.gemm import GemmKernel
+from lpemu.testing.attention import AttentionLimits
+from lpemu.testing.gemm import GemmLimits
+
+
+def _output_names(kernel: AttentionKernel | GemmKernel) -> tuple[str, ...]:
+    return tuple(format.name for format in kernel.output_formats)
+
+
+def attention_limits(kernel: AttentionKernel) -> AttentionLimits:
+    dims = (16, 64, MOST_DIM, 40, 96)
+    return AttentionLimits(
+        formats=(kernel.arch.e4m3.name,),
+        out_formats=_output_names(kernel),
+        dims=dims,
+        v_dims=(*dims, 7),
+        descales=("none", "pt", "ph", "bs"),
+        q_blocks=(2 * ROWS, ROWS),
+        kv_blocks=(GROUP, 2 * GROUP, KEYS),
+        masks=("none", "causal", "window", "prefix"),
+        anchors=("bottom_right", "top_left"),
+        sink=True,
+        bias=True,
+        alibi=True,
+        scale=True,
+        modes=("batch", "ragged", "group"),
+        layouts=("bhsd", "bshd"),
+        row_tile=ROWS,
+        key_tile=KEYS,
+    )
+
+
+def gemm_limits(kernel: GemmKernel) -> GemmLimits:
+    return GemmLimits(
+        operands=tuple(
+            f"{a}*{b}" + (f"/{scale_format}:{block}" if block else "")
+            for a, b, scale_format, block in kernel.operands
+        ),
+        out_formats=("fp32", *_output_names(kernel)),
+        layouts=("rcr", "rrr", "ccc"),
+        max_batch=3,
+        descales=("none", "none", "tensor", "row", "block"),
+        specials=True,
+    )
