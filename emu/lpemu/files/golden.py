@@ -1,0 +1,164 @@
+"""Golden files: a problem, its recipe and the expected bits, in one safetensors file.
+
+docs/golden-files.md defines the format. Every later release must open what this one writes: a new field of a
+problem, recipe or target needs a default that keeps the old meaning, and any other change needs a new VERSION
+with the old one still read. The frozen files in reference/golden hold us to that.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lpemu.base.atomic import replacing
+from lpemu.base.checks import unknown
+from lpemu.base.kinds import KINDS, kind_of, module_for
+from lpemu.base.records import to_plain
+from lpemu.files.fields import restore, restore_fields, store, store_fields
+from lpemu.files.safetensors_file import Header, from_payload, payload, read_header, serialize, tag_for
+from lpemu.files.stored import PathLike, regular_file
+from lpemu.formats.arrays import Array
+from lpemu.pipelines.emulate import emulate
+from lpemu.pipelines.recipe import Recipe
+from lpemu.pipelines.recipes import RecipeLike, recipe_for, recipe_from_plain
+
+VERSION = 1
+# The checksum is the header's first value, so that its 64 digits always lie here.
+_CHECKSUM = slice(41, 105)
+_BLANK = "0" * 64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Golden:
+    problem: Any
+    # Resolved for this problem, with the whole target inside it.
+    recipe: Recipe
+    out: Array
+    lse: Array | None
+    # What backs the expected bits: "measured", "simulator", "published" or "assumed".
+    evidence: str
+    # How the inputs were made, in its maker's words.
+    origin: str = ""
+
+    def __repr__(self) -> str:
+        return (
+            f"Golden({self.problem.kind}: {self.problem.describe()}; {self.recipe}, evidence {self.evidence})"
+        )
+
+    @functools.cached_property
+    def contents(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """The problem and the expected outputs as plain data, and the tensors that it names."""
+        tensors: dict[str, Array] = {}
+        problem = store_fields(self.problem, tensors)
+        expected = {name: store(name, getattr(self, name), tensors) for name in ("out", "lse")}
+        return {"problem": problem, "expected": expected}, tensors
+
+    def digest(self) -> str:
+        """SHA-256 of the tensors alone. Unlike the file's checksum, it outlives a change in a recipe's wording."""
+        digest = hashlib.sha256()
+        for name, array in sorted(self.contents[1].items()):
+            digest.update(f"{name} {tag_for(array)} {list(array.shape)}\n".encode())
+            digest.update(payload(array).data)
+        return digest.hexdigest()
+
+    def parts(self) -> list[bytes | memoryview]:
+        """The bytes of the file, in pieces."""
+        plain, tensors = self.contents
+        metadata = {
+            "lpemu.sha256": _BLANK,
+            "lpemu.version": str(VERSION),
+            "lpemu.kind": kind_of(self.problem),
+            "lpemu.evidence": self.evidence,
+            "lpemu.origin": self.origin,
+            "lpemu.problem": canonical_json(plain["problem"]),
+            "lpemu.expected": canonical_json(plain["expected"]),
+            "lpemu.recipe": canonical_json(to_plain(self.recipe)),
+        }
+        header, arrays = serialize(tensors, metadata)
+        body = [array.data for array in arrays]
+        return [header.replace(_BLANK.encode(), _sha256([header, *body]).encode(), 1), *body]
+
+
+def make_golden(problem: Any, recipe: RecipeLike, origin: str = "") -> Golden:
+    if not isinstance(origin, str):
+        raise TypeError(f"origin must be text, not {type(origin).__name__}")
+    resolved = recipe_for(problem, recipe)
+    result = emulate(problem, resolved)
+    return Golden(problem, resolved, result.out, result.lse, result.evidence or "assumed", origin)
+
+
+def save(path: PathLike, problem: Any, recipe: RecipeLike, *, origin: str = "") -> Golden:
+    """Emulate the problem and write its golden file. `path` is replaced whole, or not at all."""
+    # Opening comes first, so that a path which cannot be written is refused before the work.
+    with replacing(path) as stream:
+        golden = make_golden(problem, recipe, origin)
+        stream.writelines(golden.parts())
+    return golden
+
+
+def load(path: PathLike) -> Golden:
+    """Read a golden file. One that was cut or altered raises ValueError."""
+    path = regular_file(path)
+    try:
+        return _load(path)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"golden file {path}: {error}") from None
+
+
+def is_golden(path: PathLike) -> bool:
+    """Whether the file's header says so. Only `load` checks the rest."""
+    try:
+        return "lpemu.version" in read_header(regular_file(path)).metadata
+    except (ValueError, OSError):
+        return False
+
+
+def canonical_json(plain: Any) -> str:
+    return json.dumps(plain, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def _sha256(parts: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _load(path: Path) -> Golden:
+    header = read_header(path)
+    if not any(key.startswith("lpemu.") for key in header.metadata):
+        raise ValueError("it holds tensors, but no recipe; `lpemu golden` makes a golden file from inputs")
+    data = np.fromfile(path, np.uint8)
+    found = _sha256([data[: _CHECKSUM.start].data, _BLANK.encode(), data[_CHECKSUM.stop :].data])
+    if found.encode() != data[_CHECKSUM].tobytes():
+        raise ValueError("it was altered after it was written: its checksum does not match; write it again")
+    version = header.metadata.get("lpemu.version")
+    if version != str(VERSION):
+        raise ValueError(
+            f"it has format version {version}, and this release reads up to {VERSION}; upgrade lpemu"
+        )
+    try:
+        return _restored(header, data)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{reason}. If a later release of lpemu wrote it, upgrade") from None
+
+
+def _restored(header: Header, data: Array) -> Golden:
+    metadata = {key.removeprefix("lpemu."): value for key, value in header.metadata.items()}
+    tensors = {name: from_payload(data[x.start : x.stop], x) for name, x in header.entries.items()}
+    kind, expected = metadata["kind"], json.loads(metadata["expected"])
+    if kind not in KINDS:
+        raise unknown("kind of problem", kind, KINDS)
+    problem_type = getattr(module_for("problems", kind), kind.title())
+    problem = restore_fields(problem_type, json.loads(metadata["problem"]), tensors)
+    recipe = recipe_from_plain(json.loads(metadata["recipe"]))
+    out, lse = (restore(name, expected[name], tensors) for name in ("out", "lse"))
+    if out.shape != tuple(problem.out_shape):
+        raise ValueError(f"its output has shape {out.shape}, but its problem gives {problem.out_shape}")
+    return Golden(problem, recipe, out, lse, metadata["evidence"], metadata["origin"])

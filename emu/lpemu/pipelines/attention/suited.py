@@ -1,0 +1,31 @@
+"""What a recipe needs of quantized inputs."""
+
+import math
+from typing import Any
+
+from lpemu.pipelines.attention.recipe import AttentionRecipe
+from lpemu.pipelines.recipes import RecipeLike, get_recipe
+
+# Composable Kernel's example takes one descale per this many rows, and per this many keys outside gfx1250.
+_USUAL_BLOCK = 128
+
+
+def suited_to(recipe: RecipeLike) -> dict[str, Any]:
+    """Keywords for `random_attention` and `quantize_attention`: the recipe's fp8 flavour and descale blocks."""
+    found = get_recipe(recipe)
+    if not isinstance(found, AttentionRecipe):
+        raise ValueError(
+            f"recipe {found} computes {found.family}; choose one for attention, such as ck-gfx1250"
+        )
+
+    def whole_tiles(field: str) -> int:
+        tiles = [getattr(found, field), *(case.then.get(field) for case in found.cases)]
+        return math.lcm(_USUAL_BLOCK, *filter(None, tiles))
+
+    on_operand, formats = found.v_block_descale == "e8m0", found.target.formats
+    return {
+        "format": "e4m3fnuz" if "e4m3fnuz" in formats and "e4m3fn" not in formats else "e4m3fn",
+        "q_block": whole_tiles("row_tile"),
+        "kv_block": found.p_group if on_operand else whole_tiles("key_tile"),
+        "v_powers_of_two": on_operand,
+    }
