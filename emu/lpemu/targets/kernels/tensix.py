@@ -33,6 +33,7 @@ from lpemu.native.simd import (
     where,
 )
 from lpemu.targets.kernels.tensix_lanes import (
+    HAIR,
     TERM_SHIFT,
     aligned,
     aligned_dst,
@@ -51,8 +52,6 @@ _ROWS = 4 if HAS_AVX512 else 1
 _K_TILE, _INSTRUCTION, _GROUP = 32, 16, 8
 # This many rows are split at a time, which any product's scratch has room for.
 _BAND = 64
-# A partial product has 12 bits, so this adds less than a quarter of its last place.
-_HAIR = 1 + 2.0**-14
 # Any product with a zero lies below every real exponent.
 _ZERO_FIELD = -1000
 
@@ -80,7 +79,7 @@ def _split(x: Block, is_src_a: bool, parts: Parts, place: int) -> None:
         else:
             part, last_place = src_b_part(significand, low), field - (133 + 7 * low)
         value = convert(signed(part, bits), f64) * wide_power_of_two(last_place)
-        store(parts.values, low * parts.count + place, value * (_HAIR if is_src_a else 1.0))
+        store(parts.values, low * parts.count + place, value * (1 + HAIR if is_src_a else 1.0))
     store(parts.fields, place, where(field == 0, _ZERO_FIELD, field))
 
 

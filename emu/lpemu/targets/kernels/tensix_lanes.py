@@ -5,7 +5,7 @@ A term (t, e) is a signed integer and a biased exponent, worth t·2^(e − 150).
 
 from lpemu.formats.lanes import EXPONENT_FIELD, SIGN_BIT
 from lpemu.native.compiler import compiled
-from lpemu.native.simd import Block, any_lane, convert, f32, i32, maximum, minimum, view, where
+from lpemu.native.simd import Block, any_lane, convert, f32, fma, full, i32, maximum, minimum, view, where
 from lpemu.targets.product import TensixMode
 
 MAGNITUDE = 0x7FFFFFFF
@@ -13,6 +13,11 @@ BF16_BITS = -1 << 16
 _FRACTION = 0x7FFFFF
 # SrcA keeps ten bits of significand: the last bit of a tf32 never reaches the multiplier.
 _SRC_A_BITS, _SRC_B_BITS = -1 << 14, -1 << 13
+_HIGH_A_BITS, _HIGH_B_BITS = -1 << 19, -1 << 17
+# Between these sums of two exponent fields, the last phase stays above zero and an anchor stays finite.
+_LEAST_TAME_FIELDS, _MOST_TAME_FIELDS = 140, 360
+# A partial product has 12 bits, so this share of it breaks a tie and moves nothing else across one.
+HAIR = 2.0**-14
 # Every term lies below 2^29, so a longer shift gives zero as well.
 _LONGEST_SHIFT = 30
 # The places that an 11-bit significand lies above the last place of a 24-bit one.
@@ -68,8 +73,15 @@ def aligned_dst(mode: TensixMode, dst: Block, top: Block) -> Block:
 
 
 @compiled
+def _encoded(total: Block, field: Block, bits: Block) -> Block:
+    """The sign of `total` and the fraction of `bits`. The result is never NaN, subnormal or −0."""
+    bits = where(field >= 255, EXPONENT_FIELD, (bits & _FRACTION) | (field << 23))
+    return where((total == 0) | (field <= 0), 0, bits | (total & SIGN_BIT))
+
+
+@compiled
 def normalised(mode: TensixMode, total: Block, top: Block) -> Block:
-    """The new Dst for the term (total, top): never NaN, subnormal or −0."""
+    """The new Dst for the term (total, top)."""
     magnitude = abs(total)
     # Where this conversion rounds up to a power of two, so does the rounding that follows.
     length = field_of(view(convert(magnitude, f32), i32)) - 126
@@ -78,8 +90,7 @@ def normalised(mode: TensixMode, total: Block, top: Block) -> Block:
     field = (bits >> 23) + (top - 150)
     if mode.minus_one_defect:
         field = where(total == -1, top + 4, field)
-    bits = where(field >= 255, EXPONENT_FIELD, (bits & _FRACTION) | (field << 23))
-    return where((total == 0) | (field <= 0), 0, bits | (total & SIGN_BIT))
+    return _encoded(total, field, bits)
 
 
 @compiled
@@ -113,24 +124,73 @@ def multiplied(mode: TensixMode, a: Block, b: Block, dst: Block, first_phase: in
 
 
 @compiled
+def _narrowed(x: Block) -> Block:
+    """To bf16, ties away from zero."""
+    return view((view(x, i32) + 0x8000) & BF16_BITS, f32)
+
+
+@compiled
+def _plus_phase(mode: TensixMode, dst: Block, product: Block, hair: Block) -> Block:
+    if mode.dst_bits == 32:
+        return dst + product
+    # The anchor's last place lies ten bits below Dst's leading one, and the hair sends ties upward.
+    anchor = view((view(dst, i32) & EXPONENT_FIELD) + (TERM_SHIFT << 23 | 1 << 22), f32)
+    return _narrowed(dst + (fma(product, hair, anchor) - anchor))
+
+
+@compiled
+def _tame_product(mode: TensixMode, a: Block, b: Block) -> Block:
+    """Where no phase under- or overflows, float32 holds each partial product and each sum exactly."""
+    whole_a, whole_b = view(a & _SRC_A_BITS, f32), view(b & _SRC_B_BITS, f32)
+    if mode.phases == 4 and mode.dst_bits == 32:
+        return whole_a * whole_b
+    high_a, high_b = view(a & _HIGH_A_BITS, f32), view(b & _HIGH_B_BITS, f32)
+    low_a, low_b = whole_a - high_a, whole_b - high_b
+    hair = where((a ^ b) < 0, full(1 - HAIR, f32, 1), 1 + HAIR)
+    dst = high_a * high_b if mode.dst_bits == 32 else _narrowed(high_a * high_b)
+    if mode.phases > 1:
+        dst = _plus_phase(mode, dst, low_a * high_b, hair)
+    if mode.phases > 2:
+        dst = _plus_phase(mode, dst, high_a * low_b, hair)
+    if mode.phases > 3:
+        dst = _plus_phase(mode, dst, low_a * low_b, hair)
+    return dst
+
+
+@compiled
 def product_of(mode: TensixMode, a: Block, b: Block) -> Block:
     """All phases of ELWMUL on a cleared Dst."""
-    if mode.phases == 4 and mode.dst_bits == 32:
-        # The four partial products add up to the exact one, unless one of them under- or overflows.
-        a_field, b_field = field_of(a), field_of(b)
-        zero, fields = minimum(a_field, b_field) == 0, a_field + b_field
-        if not any_lane(~zero & ((fields < 140) | (fields > 380) | (maximum(a_field, b_field) == 255))):
-            return where(zero, 0, view(view(a & _SRC_A_BITS, f32) * view(b & _SRC_B_BITS, f32), i32))
-    return multiplied(mode, a, b, a & 0, 0)
+    a_field, b_field = field_of(a), field_of(b)
+    zero, fields = minimum(a_field, b_field) == 0, a_field + b_field
+    wild = (fields < _LEAST_TAME_FIELDS) | (fields > _MOST_TAME_FIELDS) | (maximum(a_field, b_field) == 255)
+    if any_lane(wild & ~zero):
+        return multiplied(mode, a, b, full(0, i32, 1), 0)
+    return where(zero, 0, view(_tame_product(mode, a, b), i32))
+
+
+@compiled
+def _adder(a: Block, b: Block) -> tuple[Block, Block]:
+    """The sum of two 11-bit significands, in units of the larger operand's last place, and its exponent."""
+    top = maximum(field_of(a), field_of(b))
+    left = signed(shifted_up(significand_of(a) >> TERM_SHIFT, top - field_of(a)), a)
+    right = signed(shifted_up(significand_of(b) >> TERM_SHIFT, top - field_of(b)), b)
+    return left + right, top
 
 
 @compiled
 def added(mode: TensixMode, a: Block, b: Block, dst: Block) -> Block:
-    """ELWADD, whose adder is 11 bits wide."""
-    top = maximum(field_of(a), field_of(b))
-    left = signed(shifted_up(significand_of(a) >> TERM_SHIFT, top - field_of(a)), a)
-    right = signed(shifted_up(significand_of(b) >> TERM_SHIFT, top - field_of(b)), b)
-    return accumulated(mode, (left + right) << TERM_SHIFT, top, dst)
+    """ELWADD."""
+    total, top = _adder(a, b)
+    return accumulated(mode, total << TERM_SHIFT, top, dst)
+
+
+@compiled
+def sum_of(mode: TensixMode, a: Block, b: Block) -> Block:
+    """ELWADD on a cleared Dst, where nothing needs aligning."""
+    total, top = _adder(a, b)
+    magnitude = convert(abs(total), f32)
+    bits = view(magnitude if mode.dst_bits == 32 else _narrowed(magnitude), i32)
+    return _encoded(total, (bits >> 23) + (top - 137), bits)
 
 
 @compiled
