@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 from lpemu.formats.blocks import Quantized
@@ -51,4 +52,5 @@ def _scaled_unit(target: Target, unscaled: Unit, block: int, *formats: str) -> U
 @functools.lru_cache(maxsize=64)
 def _scaled_in_software(unit: Unit, block: int) -> Unit:
     """Without scale operands, a kernel sums each block from zero, multiplies by both scales and adds."""
-    return dataclasses.replace(unit, partial_k=unit.partial_k or block, scale_block=block, scaling="a_then_b")
+    partial_k = math.gcd(unit.partial_k or block, block)
+    return dataclasses.replace(unit, partial_k=partial_k, scale_block=block, scaling="a_then_b")

@@ -1,0 +1,32 @@
+"""How attention kernels round the softmax weights P before they multiply V."""
+
+import math
+
+from reference import rounding
+from reference.exact import bits_of, f32, flushed
+from reference.matrix_units import Number, number, runs
+
+
+def element(x, format, direction):
+    """Formats of 8 bits or fewer saturate."""
+    return number(rounding.encode(x, format, direction, saturate=format.bits <= 8), format)
+
+
+def group_scale_code(largest_p, format, tiny_code=1):
+    """CK's E8M0 code for a group: its maximum over the format's, rounded up to a power of two."""
+    ratio = flushed(f32(largest_p * f32(1 / float(rounding.largest(format)))))
+    return (bits_of(ratio) + 0x007FFFFF) >> 23 or tiny_code
+
+
+def e8m0(code):
+    return Number(math.nan if code == 255 else 2.0 ** (code - 127), code - 127)
+
+
+def quantize_groups(p, format, group=32, direction="nearest_even", tiny_code=1):
+    """The elements of a row of P, and beside each the scale of its group."""
+    elements, scales = [], []
+    for members in runs(p, group):
+        scale = e8m0(group_scale_code(max(members), format, tiny_code))
+        elements += [element(x / scale.value, format, direction) for x in members]
+        scales += [scale] * len(members)
+    return elements, scales
