@@ -25,6 +25,8 @@ class Exp2Job(NamedTuple):
 @functools.cache
 def exp2_kernel(model: str) -> tuple[Kernel, Array]:
     """A model's kernel and the table that it reads."""
+    if model == "hopper_gradual":
+        return Kernel("lpemu.targets.kernels.exp2", model), exp2_kernel("hopper")[1]
     table = getattr(exp2_tables, f"{model}_table")() if model in ("rdna", "hopper") else np.zeros(1, np.int32)
     return Kernel("lpemu.targets.kernels.exp2", model), table
 

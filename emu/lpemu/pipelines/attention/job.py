@@ -184,6 +184,8 @@ class AttentionJob(NamedTuple):
     out_head_stride: int
     out_length_stride: int
     lse: F32s
+    # Each row's last maximum and sum, side by side.
+    maxima_and_sums: F32s
     # A kernel that is shown each tile as a TileView, or 0. With one, the second product is left out.
     observer: int
     observer_arguments: Bytes

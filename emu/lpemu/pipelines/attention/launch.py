@@ -15,6 +15,7 @@ from lpemu.native.arguments import pack
 from lpemu.native.cpu import LANES, round_up
 from lpemu.native.kernel import Kernel, carve, scratch
 from lpemu.pipelines.attention import job
+from lpemu.pipelines.attention.flash_merge import flash_lse
 from lpemu.pipelines.attention.job import ROWS_AT_ONCE, AttentionJob, Chunk, Workspace
 from lpemu.pipelines.attention.plan import LOG2_E, Plan, is_biased, p_factor, p_format
 from lpemu.problems.attention import heads_first
@@ -52,6 +53,7 @@ def launch(
     chunks, runs, visits = _chunks(plan, split, choose_rows)
     out = np.zeros(problem.out_shape if observer is None else (1, 1, 1, 1), np.float32)
     lse = np.full(problem.lse_shape, -np.inf, np.float32)
+    maxima_and_sums = np.zeros((*problem.lse_shape, 2), np.float32)
     _, out_head_stride, out_length_stride, _ = heads_first(out, problem.out_layout).strides
     sizes = (
         round_up(problem.dim, qk_unit.depth),
@@ -75,6 +77,7 @@ def launch(
         out_head_stride // out.itemsize,
         out_length_stride // out.itemsize,
         lse,
+        maxima_and_sums,
     )
     keep_alive = []
 
@@ -91,6 +94,8 @@ def launch(
         visits * problem.heads * (problem.dim * unit_cost(qk_unit) + problem.v_dim * unit_cost(pv_unit) + 100)
     )
     _KERNEL.run(for_one_thread, len(chunks) * problem.kv_heads, cost, "emulating attention")
+    if recipe.math_library == "cuda" and observer is None:
+        lse = flash_lse(plan, maxima_and_sums[..., 0], maxima_and_sums[..., 1])
     return out, lse
 
 
@@ -162,7 +167,10 @@ def _scoring(plan: Plan) -> job.Scoring:
 
 def _softmax(plan: Plan) -> job.Softmax:
     problem, recipe = plan.problem, plan.recipe
-    exp2, table = exp2_kernel(exp2_of(recipe.target).model)
+    model: str = exp2_of(recipe.target).model
+    exp2, table = exp2_kernel(
+        "hopper_gradual" if (model, recipe.math_library) == ("hopper", "cuda") else model
+    )
     format, factor = p_format(problem, recipe), p_factor(problem, recipe)
     return job.Softmax(
         key_tile=recipe.key_tile or 0,

@@ -54,12 +54,23 @@ CK_GFX942 = CK_GFX950.replace(
     ),
 )
 
+_CONFIRMED_FLASH = {
+    "max_dim": 256,
+    "same_dims": True,
+    "descales": "none",
+    "mask": ["none", "causal"],
+    "bottom_right": True,
+    "ragged": False,
+    "plain": True,
+}
+
 TORCH_FLASH_SM90 = AttentionRecipe(
     name="torch-flash-sm90",
     target=TARGETS["sm90"],
-    description="PyTorch's FlashAttention-2 on Hopper",
-    row_tile=128,
+    description="PyTorch's FlashAttention-2 on a Hopper GPU with 132 SMs",
+    confirmed="PyTorch 2.11 on an H200: fp16 and bf16, dims up to 256, no mask or causal, GQA, split keys",
     key_order="descending",
+    splits=0,
     split_by="tiles",
     default_scale="float64",
     p_exponent="separate",
@@ -67,9 +78,18 @@ TORCH_FLASH_SM90 = AttentionRecipe(
     sum_lanes=4,
     sum_run=2,
     sum_carry="running",
-    fuse_row_sum=False,
     flush_subnormals=False,
-    cases=(Case({"max_dim": 64}, {"key_tile": 128}),),
+    math_library="cuda",
+    cases=(
+        Case({"min_splits": 2, "max_dim": 64}, {"row_tile": 64, "key_tile": 256}),
+        Case({"min_splits": 2, "max_dim": 128}, {"row_tile": 64, "key_tile": 128}),
+        Case({"splits": 1, "max_dim": 64}, {"row_tile": 128, "key_tile": 128}),
+        Case({"splits": 1, "max_dim": 192}, {"row_tile": 128, "key_tile": 64}),
+        *(
+            Case({"format": format, "out_format": format, **_CONFIRMED_FLASH}, {"evidence": "measured"})
+            for format in ("fp16", "bf16")
+        ),
+    ),
 )
 
 RECIPE_TYPE = AttentionRecipe

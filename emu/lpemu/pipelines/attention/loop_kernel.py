@@ -116,7 +116,7 @@ def _start(job: AttentionJob, panels: int) -> None:
 
 @compiled
 def _finish(job: AttentionJob, panel: int, visited: bool) -> None:
-    """Normalise a panel's accumulator in place, and leave its LSE in `maxima`."""
+    """Normalise a panel's accumulator in place, leaving LSE in `maxima`, m in `shifts` and l in `rescales`."""
     work, softmax = job.work, job.softmax
     partial = pointer_to(work.partial_sums, panel * softmax.sum_lanes * LANES, f32)
     total = joined_sum(softmax, partial) if softmax.running_sums else load(partial, 0)
@@ -136,6 +136,8 @@ def _finish(job: AttentionJob, panel: int, visited: bool) -> None:
         softmax, load(work.maxima, panel * LANES) * per_lane(job.rows.multiplier, work.lane_rows, panel)
     )
     without_offset = settle(softmax, total * power_of_two(full(-softmax.p_offset, i32, 1)))
+    store(work.shifts, panel * LANES, load(work.maxima, panel * LANES))
+    store(work.rescales, panel * LANES, without_offset)
     # CK's constant is a double, so this division and addition are too.
     lse = settle(softmax, convert(convert(peak, f64) / LOG2_E + convert(log(without_offset), f64), f32))
     lse = where(visited, lse, per_lane(job.rows.empty_lse, work.lane_rows, panel))
@@ -148,6 +150,8 @@ def _store_rows(job: AttentionJob, lane_count: int) -> None:
     for lane in range(lane_count):
         row = work.lane_rows[lane]
         job.lse[row] = work.maxima[lane]
+        job.maxima_and_sums[2 * row] = work.shifts[lane]
+        job.maxima_and_sums[2 * row + 1] = work.rescales[lane]
         batch, head, query = row // (q.heads * q.length), row // q.length % q.heads, row % q.length
         place = (
             batch * q.heads * q.length * job.v.dim

@@ -4,12 +4,15 @@ Below, ⊗ ⊕ ⊖ are single float32 operations, s is a score, m the running ma
 (scale·log2 e, with any descales folded in), l the running sum and O the accumulator.
 """
 
+import dataclasses
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from lpemu.base.checks import whole_number
 from lpemu.formats.record import get_format
+from lpemu.pipelines.attention.splitting import MOST_SPLITS, flash_splits
 from lpemu.pipelines.output import KernelRounding
 from lpemu.pipelines.recipe import Recipe
 from lpemu.problems.attention import Attention
@@ -17,7 +20,6 @@ from lpemu.problems.attention import Attention
 # fma(c, x, −c⊗m); c⊗x ⊖ c⊗m; (x ⊖ m)⊗c.
 ExponentForm: TypeAlias = Literal["fused", "separate", "difference"]
 
-MOST_SPLITS = 128
 LONGEST_TILE = 4096
 
 
@@ -30,7 +32,9 @@ class AttentionRecipe(Recipe):
     key_tile: int | None = None
     key_order: Literal["ascending", "descending"] = "ascending"
     # Split-KV: each split takes an equal share of the keys or of the tiles, and a merge adds the sink once.
+    # With 0, FlashAttention-2's rule chooses the count for a GPU with this many `processors`.
     splits: int = 1
+    processors: int = 132
     split_by: Literal["keys", "tiles"] = "keys"
 
     # The precision in which the default scale, 1/sqrt(dim), is computed.
@@ -76,10 +80,14 @@ class AttentionRecipe(Recipe):
     out_rounding: KernelRounding | None = None
     # Whether float32 operations outside the matrix unit treat subnormals as zeros.
     flush_subnormals: bool = True
+    # LSE and the merge use correctly rounded exp and log; or they are FlashAttention-2's as nvcc builds
+    # them, and exp2 then has subnormal results.
+    math_library: Literal["rounded", "cuda"] = "rounded"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        whole_number("splits", self.splits, 1, MOST_SPLITS)
+        whole_number("splits", self.splits, 0, MOST_SPLITS)
+        whole_number("processors", self.processors, 1)
         whole_number("sum_run", self.sum_run, 1, LONGEST_TILE)
         whole_number("p_tiny_scale", self.p_tiny_scale, 0, 255)
         if self.p_group not in (16, 32, 64, 128):
@@ -98,6 +106,19 @@ class AttentionRecipe(Recipe):
         if self.p_format is not None:
             get_format(self.p_format, "p_format")
 
+    def resolved(self, problem: Attention) -> Self:
+        if self.splits:
+            return super().resolved(problem)
+        splits = flash_splits(problem, self.processors)
+        if splits not in self._with_splits:
+            self._with_splits[splits] = dataclasses.replace(self, splits=splits)
+        resolved: Self = self._with_splits[splits].resolved(problem)
+        return resolved
+
+    @functools.cached_property
+    def _with_splits(self) -> dict[int, Any]:
+        return {}
+
     def facts(self, problem: Attention) -> dict[str, Any]:
         return {
             "format": problem.formats[0].name,
@@ -110,6 +131,11 @@ class AttentionRecipe(Recipe):
             "keys": max(sequence.keys.length for sequence in problem.sequences),
             "heads": len(problem.sequences) * problem.heads,
             "mask": "none" if problem.mask is None else "causal" if problem.mask.is_causal else "window",
+            "splits": self.splits,
+            "ragged": problem.mode == "group" or bool(problem.q_lengths or problem.kv_lengths),
+            "bottom_right": problem.mask is None
+            or problem.mask.anchor == "bottom_right"
+            or all(sequence.queries.length == sequence.keys.length for sequence in problem.sequences),
             "plain": all(x is None for x in (problem.sink, problem.bias, problem.alibi, problem.softcap)),
         }
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lpemu.formats.arrays import Array
+from lpemu.pipelines.attention.flash_merge import flash_merge
 from lpemu.pipelines.attention.launch import every_row, launch
 from lpemu.pipelines.attention.plan import Plan, make_plan
 from lpemu.pipelines.attention.recipe import AttentionRecipe
@@ -39,6 +40,8 @@ def _merge(plan: Plan, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
         logs.append(np.full(problem.lse_shape, -np.inf, np.float32))
         for batch, queries, _ in problem.sequences:
             logs[-1][batch, :, queries.slice] = plan.merged_sink[batch, :, queries.slice]
+    if plan.recipe.math_library == "cuda":
+        return flash_merge(problem, [out for out, _ in parts], logs)
     peak = np.max(logs, axis=0)
     peak[peak == -np.inf] = 0
     total = np.zeros_like(peak)

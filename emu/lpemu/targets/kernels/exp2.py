@@ -70,17 +70,29 @@ def rdna(job: Exp2Job, start: int, stop: int) -> None:
         store(job.values, place, result)
 
 
-def hopper(job: Exp2Job, start: int, stop: int) -> None:
+@compiled
+def _hopper(job: Exp2Job, x: Block) -> Block:
     """The table holds the bits of the result for each of the 2^23 inputs in [0, 1)."""
+    whole, fraction = _fixed_point(x, 23)
+    inverted = (x < 0) & (fraction != 0)
+    whole = where(inverted, ~whole, where(x < 0, -whole, whole))
+    bits = gather(job.table, 0, where(inverted, fraction ^ 0x7FFFFF, fraction))
+    exponent = (bits >> 23) + whole
+    bits = where(exponent < 1, 0, where(exponent > 254, 0x7F800000, bits + (whole << 23)))
+    return view(where(x != x, 0x7FFFFFFF, bits), f32)
+
+
+def hopper(job: Exp2Job, start: int, stop: int) -> None:
+    for place in range(start * LANES, stop * LANES, LANES):
+        store(job.values, place, _hopper(job, load(job.values, place)))
+
+
+def hopper_gradual(job: Exp2Job, start: int, stop: int) -> None:
+    """`ex2.approx.f32` without `.ftz`, which reaches a subnormal result by squaring 2^(x/2)."""
     for place in range(start * LANES, stop * LANES, LANES):
         x = load(job.values, place)
-        whole, fraction = _fixed_point(x, 23)
-        inverted = (x < 0) & (fraction != 0)
-        whole = where(inverted, ~whole, where(x < 0, -whole, whole))
-        bits = gather(job.table, 0, where(inverted, fraction ^ 0x7FFFFF, fraction))
-        exponent = (bits >> 23) + whole
-        bits = where(exponent < 1, 0, where(exponent > 254, 0x7F800000, bits + (whole << 23)))
-        store(job.values, place, view(where(x != x, 0x7FFFFFFF, bits), f32))
+        power = _hopper(job, where(x < -126, x * 0.5, x))
+        store(job.values, place, power * where(x < -126, power, 1))
 
 
 def rounded(job: Exp2Job, start: int, stop: int) -> None:
