@@ -26,25 +26,39 @@ _EXPORTS = {
     "problems.attention": "Attention",
     "problems.gemm": "Gemm",
     "problems.rope": "Rope",
+    "problems.rope_tables": "rope_tables",
+    "problems.gemm_inputs": "gemm_inputs",
+    "problems.capture": "capture",
+    "problems.generate_attention": "random_attention quantize_attention",
     "truth.answer": "truth",
     "pipelines.emulate": "emulate",
     "pipelines.recipes": "get_recipe",
     "pipelines.attention.recipe": "AttentionRecipe",
+    "pipelines.gemm.recipe": "GemmRecipe",
+    "pipelines.rope.recipe": "RopeRecipe",
     "pipelines.attention.trace": "trace",
     "verdict.check": "check",
+    "verdict.verdict": "Verdict",
     "verdict.budget": "budget",
+    "verdict.budget_record": "Budget Budgets",
     "faults.explain": "explain",
-    "faults.catalogue": "Fault inject register_fault",
+    "faults.fault": "Fault",
+    "faults.catalogue": "inject register_fault",
+    "faults.coverage": "coverage",
     "files.golden": "save load",
     "pipelines.rope.cbtable": "read_cbtable",
     "probe.fit": "probe",
+    "probe.identify": "identify",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+_SUBPACKAGES = ("tensix", "tiles", "plots", "testing")
 __all__ = sorted(_MODULE_OF)
 
 
 class _Package(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"lpemu.{name}")
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'lpemu' has no attribute {name!r}")
         value = getattr(importlib.import_module(f"lpemu.{_MODULE_OF[name]}"), name)

@@ -15,16 +15,22 @@ _LOGITS_PER_BAND = 1 << 18
 _LEAST_ROWS_PER_BAND = 64
 
 
-def softmax_with_sink(logits: Array, values: Array, sink: Array) -> tuple[Array, Array]:
+def softmax_with_sink(logits: Array, values: Array, sink: Array) -> tuple[Array, Array, Array]:
     """The sink is one more logit, whose weight is then discarded. A row with no weight gives 0 and −Inf."""
     peak = np.maximum(logits.max(axis=-1, keepdims=True, initial=-np.inf), sink)
     peak[peak == -np.inf] = 0
     weights = np.exp(np.subtract(logits, peak, out=logits), out=logits)
     total = weights.sum(axis=-1, keepdims=True) + np.exp(sink - peak)
-    return weights @ values / np.where(total == 0, 1, total), (peak + np.log(total))[..., 0]
+    return weights @ values / np.where(total == 0, 1, total), (peak + np.log(total))[..., 0], peak[..., 0]
 
 
 def truth(problem: Attention) -> Result:
+    return truth_and_peaks(problem)[0]
+
+
+def truth_and_peaks(problem: Attention) -> tuple[Result, Array]:
+    """The answer, and each row's largest logit."""
+    peaks = np.zeros(problem.lse_shape)
     out, lse = np.zeros(problem.out_shape), np.full(problem.lse_shape, -np.inf)
     out_by_head, group = heads_first(out, problem.out_layout), problem.heads // problem.kv_heads
     sink = np.full(problem.heads, -np.inf) if problem.sink is None else problem.sink.astype(np.float64)
@@ -49,10 +55,12 @@ def truth(problem: Attention) -> Result:
                     np.copyto(logits, -np.inf, where=hidden)
                 place = (batch, heads, slice(queries.start + rows.start, queries.start + rows.stop))
                 values = v[head // group, columns]
-                out_by_head[place], lse[place] = softmax_with_sink(logits, values, sink[heads, None, None])
+                out_by_head[place], lse[place], peaks[place] = softmax_with_sink(
+                    logits, values, sink[heads, None, None]
+                )
             if queries.length > band:
                 progress.advance("computing the truth", rows.stop, queries.length)
-    return Result(out, lse)
+    return Result(out, lse), peaks
 
 
 def real_values(problem: Attention, name: str, index: int) -> Array:

@@ -1,0 +1,49 @@
+"""Faults of a whole output, which any kind of problem can have."""
+
+from typing import Any
+
+import numpy as np
+
+from lpemu.base.kinds import KINDS
+from lpemu.faults.fault import fault, with_output
+from lpemu.formats.record import FP32
+from lpemu.problems.result import Result
+
+# What `inject` uses unless it is told otherwise. `explain` fits the gain instead.
+_GAIN = 1.05
+_VISIBLE = "outputs that are not masked, zero or underflowing"
+
+
+def scaled(problem: Any, recipe: Any, correct: Result, factor: float) -> Result:
+    assert correct.unrounded is not None
+    return with_output(problem, recipe, correct, correct.unrounded * np.float32(factor))
+
+
+@fault(
+    "output-truncated",
+    "The output is rounded toward zero",
+    "an output narrower than fp32, and more rows",
+    *KINDS,
+)
+def _output_truncated(problem: Any, recipe: Any, correct: Result) -> Result | None:
+    if problem.out_format == FP32 or correct.unrounded is None:
+        return None
+    return with_output(problem, recipe, correct, correct.unrounded, "toward_zero")
+
+
+@fault("sign-flipped", "The whole output is negated", _VISIBLE, *KINDS)
+def _sign_flipped(problem: Any, recipe: Any, correct: Result) -> Result:
+    return scaled(problem, recipe, correct, -1)
+
+
+@fault("zeros", "The output is all zeros", _VISIBLE, *KINDS)
+def _zeros(problem: Any, recipe: Any, correct: Result) -> Result:
+    return with_output(problem, recipe, correct, np.zeros(correct.out.shape, np.float32))
+
+
+@fault("gain", "The whole output is off by one factor", _VISIBLE, *KINDS)
+def _gain(problem: Any, recipe: Any, correct: Result) -> Result:
+    return scaled(problem, recipe, correct, _GAIN)
+
+
+FAULTS = (_output_truncated, _sign_flipped, _zeros, _gain)

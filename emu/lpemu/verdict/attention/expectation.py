@@ -1,0 +1,163 @@
+"""Attention's reference and its unknowns: with a recipe, and for any sound kernel."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from lpemu.formats.arrays import Array
+from lpemu.formats.blocks import Quantized
+from lpemu.formats.codec import codec_for
+from lpemu.formats.record import FORMATS, FP32, Format
+from lpemu.pipelines.attention.plan import Plan, make_plan, p_format
+from lpemu.pipelines.attention.recipe import AttentionRecipe
+from lpemu.pipelines.attention.run import run_plan
+from lpemu.pipelines.attention.units import Units
+from lpemu.pipelines.output import round_output
+from lpemu.problems.attention import Attention, heads_first
+from lpemu.problems.result import Result
+from lpemu.targets.record import Exp2, Target, Unit
+from lpemu.targets.rules import AlignedSum, FmaChain
+from lpemu.truth.attention import truth_and_peaks
+from lpemu.verdict.allowance import Expectation, Limits, Witness, row_hashes, sigmas
+from lpemu.verdict.attention.grid import attention_grid
+from lpemu.verdict.attention.job import Model
+from lpemu.verdict.attention.limits import Reference, derive_limits
+from lpemu.verdict.attention.scores import float32_error, score_errors
+from lpemu.verdict.witnesses import NARROW_BITS, WIDE_BITS, coarse_bits, coarsest_unit, is_known
+
+_SIGNED = tuple(name for name, format in FORMATS.items() if format.signed)
+# Computes the weights of any problem in float32, and rounds nothing.
+PLAIN_RECIPE = AttentionRecipe(
+    name="plain float32",
+    target=Target("float32", (Unit(_SIGNED, FmaChain()),), Exp2("rdna")),
+    evidence="assumed",
+    row_tile=64,
+    key_tile=128,
+    q_block_descale="scores",
+    p_format="fp32",
+    flush_subnormals=False,
+)
+# Hopper's fp8 rule, the coarsest that has been measured.
+_HOPPER_BITS = 13
+_HOPPER_LIKE = Unit(_SIGNED, AlignedSum(32, _HOPPER_BITS, result_bits=_HOPPER_BITS))
+_WITNESS_STEP, _LEAST_WITNESS_ROWS = 4, 8
+
+
+def expect(problem: Attention, recipe: AttentionRecipe | None) -> Expectation:
+    reference, limits, witness = (
+        _any_sound_kernel(problem) if recipe is None else _with_recipe(problem, recipe)
+    )
+    weights = FP32 if problem.codes[2].dtype == np.float64 else problem.formats[2]
+    return Expectation(
+        grid=attention_grid(problem, recipe),
+        reference=reference,
+        limits=limits,
+        out_rounding=(recipe and recipe.out_rounding) or "nearest_even",
+        witness=witness,
+        twins=row_hashes(problem.codes[0]).reshape(-1, problem.lse_shape[-1]),
+        sound_spread=weights.epsilon / 2,
+    )
+
+
+def _model(problem: Attention, weights: Format, **unknowns: float) -> Model:
+    keys = max(sequence.keys.length for sequence in problem.sequences)
+    model = Model(
+        knows_rounding=False,
+        every_code_may_flip=False,
+        p_codec=codec_for(weights),
+        p_least=max(weights.min_positive, 2.0**-125),
+        # No hardware tanh is modelled.
+        fixed_error=(problem.softcap or 0) * 2.0**-20,
+        # A step of 8 products may truncate its sum.
+        sum_error=(keys / 8 + 32) * 2.0**-WIDE_BITS,
+        floor_step=0,
+        shrink_step=0,
+        sigmas=sigmas(math.prod(problem.out_shape)),
+    )
+    return Model._make((model._asdict() | unknowns).values())
+
+
+def _reference(problem: Attention, result: Result, peak: Array) -> Reference:
+    assert result.unrounded is not None and result.lse is not None
+    return Reference(
+        np.ascontiguousarray(heads_first(result.unrounded, problem.out_layout)), result.lse, peak
+    )
+
+
+def _with_recipe(
+    problem: Attention, recipe: AttentionRecipe
+) -> tuple[Result, Callable[[float], Limits], Witness | None]:
+    plan = make_plan(problem, recipe)
+    result = run_plan(plan)
+    assert result.lse is not None
+    qk, pv = plan.units
+    coarse_scores = score_errors(problem, [] if is_known(qk) else [coarsest_unit(qk)])
+    model = _model(
+        problem, p_format(problem, recipe), knows_rounding=True, every_code_may_flip=bool(recipe.lazy_rescale)
+    )
+    if is_known(pv):
+        # A known unit cuts differently once any bit of its input differs, by a random walk of its steps.
+        steps = max(sequence.keys.length for sequence in problem.sequences) / pv.rule.step + 1
+        model = model._replace(sum_error=model.sum_error + 4 * math.sqrt(steps) * 2.0 ** -coarse_bits(pv))
+
+    def limits(share: float) -> Limits:
+        floor_step = 0 if is_known(pv) else max(share * 2.0 ** -coarse_bits(pv) / 2, 2.0**-WIDE_BITS)
+        errors = share * coarse_scores + float32_error(problem)
+        derived = derive_limits(problem, plan, reference, model._replace(floor_step=floor_step), errors)
+        # Where there is a witness, it measures the drifts, which the model can only bound.
+        return derived if witness is None else dataclasses.replace(derived, drifts=(derived.drifts or ())[1:])
+
+    reference = _reference(problem, result, result.lse)
+    is_coarse = any(not is_known(unit) and coarse_bits(unit) < WIDE_BITS for unit in plan.units)
+    witness = _witness(plan) if is_coarse else None
+    return result, limits, witness
+
+
+def _witness(plan: Plan) -> Witness:
+    def choose_rows(first: int, count: int) -> range:
+        """Every fourth row, or more of a short tile."""
+        return range(first, first + count, max(1, min(_WITNESS_STEP, count // _LEAST_WITNESS_ROWS)))
+
+    result = run_plan(dataclasses.replace(plan, units=Units(*map(coarsest_unit, plan.units))), choose_rows)
+    assert result.unrounded is not None and result.lse is not None
+    return Witness(result.unrounded, (result.lse > -np.inf).reshape(-1, result.lse.shape[-1]))
+
+
+def _any_sound_kernel(problem: Attention) -> tuple[Result, Callable[[float], Limits], None]:
+    answer, peaks = truth_and_peaks(problem)
+    unrounded = answer.out.astype(np.float32)
+    result = Result(round_output(unrounded, problem.out_format, "nearest_even"), answer.lse, unrounded)
+    wide = problem.codes[0].dtype == np.float64 or problem.codes[2].dtype == np.float64
+    plain = as_plain_problem(problem)
+    weights = FP32 if wide else problem.formats[2]
+    narrow = weights.bits <= 8
+    floor_bits, shrink_bits = (NARROW_BITS, _HOPPER_BITS) if narrow else (WIDE_BITS, WIDE_BITS)
+    shrink_step = 2.0**-shrink_bits / math.sqrt(problem.v_dim)
+    model = _model(problem, weights, floor_step=2.0**-floor_bits / 2, shrink_step=shrink_step)
+    if problem.descales == "mx":
+        # P has block scales there, so it does not underflow as a whole.
+        model = model._replace(p_least=2 * weights.min_positive / weights.max)
+    errors = np.full(problem.lse_shape[:2], float32_error(problem))
+    if not wide and problem.formats[0].bits <= 8:
+        errors += score_errors(problem, [coarsest_unit(Unit(("e4m3fn",), FmaChain())), _HOPPER_LIKE])
+    plan = make_plan(plain, PLAIN_RECIPE.resolved(plain))
+    return (
+        result,
+        lambda _: derive_limits(problem, plan, _reference(problem, result, peaks), model, errors),
+        None,
+    )
+
+
+def as_plain_problem(problem: Attention) -> Attention:
+    """The same weights, from inputs that any plan accepts. V loses its descale."""
+
+    def plain(x: Array | Quantized) -> Array:
+        if isinstance(x, Quantized):
+            return x.dequantize()
+        return x if x.dtype != np.float64 else x.astype(np.float32)
+
+    return dataclasses.replace(
+        problem, q=plain(problem.q), k=plain(problem.k), v=plain(problem.v), v_descale=None
+    )

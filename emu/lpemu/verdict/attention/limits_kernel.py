@@ -1,0 +1,325 @@
+"""The observer that derives attention's limits. docs/checking.md has the derivation.
+
+Each row works in units of its own norm, and V in units of its largest value, so that squares stay in range.
+"""
+
+import math
+
+from lpemu.formats.codec import NEAREST_EVEN
+from lpemu.formats.lanes import exponent_of, rounded
+from lpemu.native.compiler import call_kernel, compiled, record_reader
+from lpemu.native.cpu import LANES
+from lpemu.native.simd import (
+    Block,
+    Pointer,
+    convert,
+    f32,
+    f64,
+    fma,
+    full,
+    largest,
+    load,
+    maximum,
+    minimum,
+    sqrt,
+    store,
+    where,
+)
+from lpemu.pipelines.attention.job import TileView
+from lpemu.pipelines.attention.load_kernel import per_lane
+from lpemu.targets.kernels.elementary import wide_exp2
+from lpemu.targets.product import Product
+from lpemu.verdict.attention.job import (
+    AMPLITUDE,
+    AMPLITUDE_SQUARED,
+    FLOOR_BIAS,
+    FLOOR_GAIN,
+    FULL_RANGE_GAIN,
+    GAIN_BOUND,
+    GAIN_VARIANCE,
+    KEY_WEIGHT,
+    LIVE_KEYS,
+    NOISE,
+    ODD_SCALE_GAIN,
+    ROW_SUMS,
+    SCORE_ERROR,
+    SCORE_GAIN,
+    SHRINK,
+    UNSCALED_GAIN,
+    LimitJob,
+)
+
+_read_job = record_reader(LimitJob)
+# A logit is rounded a few times at its own size, and exp2 is off by a last place or two.
+_ROUNDING_ERROR = 2.0**-22
+_ODD_SCALE = 0.685
+# Errors beyond a factor of e leave nothing to test.
+_LARGEST_ERROR = 1.0
+
+
+@compiled
+def _exp2(x: Block) -> Block:
+    return convert(wide_exp2(convert(minimum(x, 120), f64)), f32)
+
+
+@compiled
+def _add(job: LimitJob, panel: int, index: int, amount: Block) -> None:
+    place = (panel * ROW_SUMS + index) * LANES
+    store(job.lane_sums, place, load(job.lane_sums, place) + amount)
+
+
+@compiled
+def _sum(job: LimitJob, panel: int, index: int) -> Block:
+    return load(job.lane_sums, (panel * ROW_SUMS + index) * LANES)
+
+
+@compiled
+def _multiply(
+    job: LimitJob, panels: int, shape: tuple[int, int, int, int], rows: Pointer, lanes: Pointer, sums: Pointer
+) -> None:
+    count, depth, row_stride, k_stride = shape
+    # The plain float32 unit reads neither scales nor scratch.
+    unread = job.values
+    product = Product(
+        job.unit,
+        count,
+        depth,
+        rows,
+        row_stride,
+        k_stride,
+        lanes,
+        depth * LANES,
+        unread,
+        0,
+        0,
+        unread,
+        0,
+        False,
+        sums,
+        unread,
+    )
+    call_kernel(job.unit.address, product, 0, panels)
+
+
+@compiled
+def _begin(job: LimitJob, view: TileView) -> None:
+    work, zero = view.work, full(0, f32, 1)
+    for panel in range(view.tile.panels):
+        for place in range(panel * view.v_rows * LANES, (panel + 1) * view.v_rows * LANES, LANES):
+            store(job.directions, place, zero)
+            store(job.bounds, place, zero)
+            store(job.variances, place, zero)
+            store(job.floors, place, zero)
+        for index in range(ROW_SUMS):
+            store(job.lane_sums, (panel * ROW_SUMS + index) * LANES, zero)
+        size, scale = zero, zero + (job.mx_blocks == 0)
+        for index in range(job.dim):
+            size = maximum(abs(load(work.queries, (panel * job.qk_depth + index) * LANES)), size)
+        for block in range(job.mx_blocks):
+            scale = maximum(
+                load(work.query_scales, (panel * (job.qk_depth // job.mx_block) + block) * LANES), scale
+            )
+        store(job.lane_errors, panel * LANES, size * scale * per_lane(job.score_error, work.lane_rows, panel))
+    for lane in range(view.tile.lane_count):
+        row, place = work.lane_rows[lane], lane // LANES * view.v_rows * LANES + lane % LANES
+        to_unit = f32(1) / job.norms[row]
+        for column in range(job.v_dim):
+            value = job.reference[row * job.v_dim + column] * to_unit
+            job.directions[place + column * LANES] = value if abs(value) < math.inf else 0
+
+
+@compiled
+def _load_tile(job: LimitJob, view: TileView) -> None:
+    """The size of each key, V in its own units, and the size of each column of V."""
+    work, tile = view.work, view.tile
+    for key in range(view.softmax.key_tile):
+        size, scale = full(0, f32, 1), f32(job.mx_blocks == 0)
+        for index in range(0, job.qk_depth, LANES):
+            size = maximum(abs(load(work.keys, key * job.qk_depth + index)), size)
+        for block in range(job.mx_blocks):
+            scale = max(scale, work.key_scales[key * job.mx_blocks + block])
+        job.key_sizes[key] = largest(size) * scale * (work.key_descales[key] if job.scales_scores else f32(1))
+    for column in range(0, view.v_rows, LANES):
+        store(job.column_sizes, column, full(0, f32, 1))
+    for key in range(view.softmax.key_tile):
+        factor = job.v_factors[
+            tile.kv_row * job.key_extent + tile.key_start + min(tile.start + key, tile.key_count - 1)
+        ]
+        for column in range(0, view.v_rows, LANES):
+            value = load(work.values, key * view.v_rows + column) * factor
+            if job.mx_blocks:
+                value *= load(work.value_scales, key // job.mx_block * view.v_rows + column)
+            store(job.values, key * view.v_rows + column, value)
+            store(job.squares, key * view.v_rows + column, value * value)
+            store(job.column_sizes, column, maximum(abs(value), load(job.column_sizes, column)))
+
+
+@compiled
+def _flip(job: LimitJob, view: TileView, panel: int, key: int, p: Block, error: Block) -> Block:
+    """How far the rounded p moves if p is off by `error`."""
+    softmax, model = view.softmax, job.model
+    scale = full(1 / softmax.p_factor, f32, 1)
+    if softmax.p_group:
+        scale = load(view.work.p_scales, panel * view.pv_depth + key // softmax.p_group * LANES)
+    code, scaled = load(view.work.rounded_p, (panel * view.pv_depth + key) * LANES), p / scale
+    if model.every_code_may_flip:
+        error += 1 / (1 << model.p_codec.mantissa_bits)
+    above = rounded(fma(scaled, error, scaled), model.p_codec, softmax.p_rounding, softmax.p_saturates)
+    below = rounded(fma(scaled, -error, scaled), model.p_codec, softmax.p_rounding, softmax.p_saturates)
+    flip = maximum(above - code, code - below)
+    # A group's scale may itself lie at a tie, which changes the step of its smallest codes.
+    return (flip + minimum(scaled, model.p_least) if softmax.p_group else flip) * scale
+
+
+@compiled
+def _rounding_error(job: LimitJob, relative: Block, scale: float) -> Block:
+    return rounded(relative * scale, job.model.p_codec, NEAREST_EVEN, True) * (1 / scale) - relative
+
+
+@compiled
+def _weigh(job: LimitJob, view: TileView, panel: int) -> None:
+    """Leaves each key's amplitude in `pulls`, and its square beside it."""
+    work, model, keys = view.work, job.model, view.softmax.key_tile
+    shift, log2_lse = load(work.shifts, panel * LANES), per_lane(job.log2_lse, work.lane_rows, panel)
+    to_weight = where(log2_lse > -math.inf, _exp2(shift - log2_lse), 0)
+    top_weight = _exp2(per_lane(job.log2_peak, work.lane_rows, panel) - log2_lse)
+    to_relative = 1 / top_weight
+    to_units = job.v_norms[view.tile.kv_row] / per_lane(job.norms, work.lane_rows, panel)
+    lane_error, base_error = (
+        load(job.lane_errors, panel * LANES),
+        fma(abs(shift) + 4, _ROUNDING_ERROR, model.fixed_error),
+    )
+    # The largest logit errs too, and shifts every p of the tile.
+    typical_key = f32(0)
+    for key in range(keys):
+        typical_key = max(typical_key, job.key_sizes[key])
+    half_step, full_range = 0.5 / (1 << model.p_codec.mantissa_bits), min(model.p_codec.largest, 2.0**15)
+    underflow = top_weight * model.p_least * 0.5
+    # An accumulator's leading bit is at most that of the row's largest element, about three times its RMS.
+    truncated = model.shrink_step / to_units
+
+    amplitude = squared = gain_bound = gain_variance = score_error = score_gain = full(0, f32, 1)
+    weight_sum = live = shrink = unscaled = ranged = odd = heaviest = full(0, f32, 1)
+    for key in range(keys):
+        place = (panel * keys + key) * LANES
+        p = load(work.p, place)
+        weight, pull = p * to_weight, load(job.pulls, place) * to_units
+        own_error = minimum(
+            fma(
+                convert(abs(exponent_of(p)), f32),
+                _ROUNDING_ERROR,
+                fma(lane_error, job.key_sizes[key], base_error),
+            ),
+            _LARGEST_ERROR,
+        )
+        moved = weight * (own_error * (1 + own_error) + model.sum_error)
+        if model.knows_rounding:
+            relative_error = minimum(
+                fma(lane_error, typical_key - job.key_sizes[key], own_error), _LARGEST_ERROR
+            )
+            moved = fma(
+                _flip(job, view, panel, key, p, relative_error * (1 + relative_error)), to_weight, moved
+            )
+        else:
+            relative = weight * to_relative
+            moved += maximum(weight * half_step, minimum(weight, underflow))
+            shrink = fma(minimum(weight, truncated), pull, shrink)
+            unscaled = fma(_rounding_error(job, relative, 1.0), pull, unscaled)
+            ranged = fma(_rounding_error(job, relative, full_range), pull, ranged)
+            odd = fma(
+                where(relative < 0.999, _rounding_error(job, relative, full_range * _ODD_SCALE), 0), pull, odd
+            )
+        moved = where(weight > 0, moved, 0)
+        # A kernel that sums the rounded P, like any error in a logit, moves the denominator as well.
+        reach = moved * maximum(abs(pull), abs(pull - 1))
+        amplitude, squared = amplitude + moved, fma(moved, moved, squared)
+        gain_bound, gain_variance = gain_bound + reach, fma(reach, reach, gain_variance)
+        score_error, score_gain = (
+            fma(weight, own_error, score_error),
+            fma(weight * own_error, 1 - pull, score_gain),
+        )
+        weight_sum, live, heaviest = (
+            weight_sum + weight,
+            live + convert(weight > 0, f32),
+            maximum(weight, heaviest),
+        )
+        store(job.pulls, place, moved * to_units)
+        store(job.amplitudes_squared, place, (moved * to_units) * (moved * to_units))
+
+    sums = (
+        (AMPLITUDE, amplitude),
+        (AMPLITUDE_SQUARED, squared),
+        (GAIN_BOUND, gain_bound),
+        (GAIN_VARIANCE, gain_variance),
+        (SCORE_ERROR, score_error),
+        (SCORE_GAIN, score_gain),
+        (KEY_WEIGHT, weight_sum),
+        (LIVE_KEYS, live),
+        (SHRINK, shrink),
+        (UNSCALED_GAIN, unscaled * top_weight),
+        (FULL_RANGE_GAIN, ranged * top_weight),
+        (ODD_SCALE_GAIN, odd * top_weight),
+    )
+    for index, amount in sums:
+        _add(job, panel, index, amount)
+    lost = live * heaviest * to_units * model.floor_step
+    for column in range(view.v_rows):
+        place = (panel * view.v_rows + column) * LANES
+        store(job.floors, place, fma(lost, job.column_sizes[column], load(job.floors, place)))
+
+
+@compiled
+def _end(job: LimitJob, view: TileView) -> None:
+    work, model = view.work, job.model
+    for panel in range(view.tile.panels):
+        amplitude, spread = _sum(job, panel, AMPLITUDE), sqrt(_sum(job, panel, AMPLITUDE_SQUARED))
+        norm, shrink = per_lane(job.norms, work.lane_rows, panel), abs(_sum(job, panel, SHRINK))
+        shrink += _sum(job, panel, LIVE_KEYS) * (model.shrink_step * math.sqrt(job.v_dim) / 16)
+        for column in range(job.v_dim):
+            place = (panel * view.v_rows + column) * LANES
+            direction, floor, variance = (
+                load(job.directions, place),
+                load(job.floors, place),
+                load(job.variances, place),
+            )
+            worst_case = fma(amplitude, abs(direction), load(job.bounds, place))
+            by_chance = fma(
+                fma(spread, abs(direction), sqrt(variance)), model.sigmas, amplitude * abs(direction)
+            )
+            store(
+                job.bounds,
+                place,
+                (minimum(by_chance, worst_case) + fma(shrink, abs(direction), floor)) * norm,
+            )
+            _add(job, panel, FLOOR_BIAS, floor * (1 / math.sqrt(job.v_dim)))
+            _add(job, panel, FLOOR_GAIN, floor * direction)
+            _add(job, panel, NOISE, variance)
+    for lane in range(view.tile.lane_count):
+        row, panel, within = work.lane_rows[lane], lane // LANES, lane % LANES
+        for column in range(job.v_dim):
+            job.limits[row * job.v_dim + column] = job.bounds[(panel * view.v_rows + column) * LANES + within]
+        for index in range(ROW_SUMS):
+            job.sums[index * job.row_count + row] = job.lane_sums[(panel * ROW_SUMS + index) * LANES + within]
+
+
+def observe(view: TileView, number: int, count: int) -> None:
+    job, panels, keys, columns = (
+        _read_job(view.arguments),
+        view.tile.panels,
+        view.softmax.key_tile,
+        view.v_rows,
+    )
+    if number == 0:
+        _begin(job, view)
+    _load_tile(job, view)
+    for place in range(0, panels * keys * LANES, LANES):
+        store(job.pulls, place, full(0, f32, 1))
+    _multiply(job, panels, (keys, columns, columns, 1), job.values, job.directions, job.pulls)
+    for panel in range(panels):
+        _weigh(job, view, panel)
+    for place in range(0, keys * columns, LANES):
+        store(job.values, place, abs(load(job.values, place)))
+    _multiply(job, panels, (columns, keys, 1, columns), job.values, job.pulls, job.bounds)
+    _multiply(job, panels, (columns, keys, 1, columns), job.squares, job.amplitudes_squared, job.variances)
+    if number == count - 1:
+        _end(job, view)
