@@ -78,9 +78,6 @@ def random_attention(
     if descales is None:
         descales = "none" if format.bits > 8 else "bs" if format.bits == 8 else "mx"
     _check_kind(descales, format)
-    bias = {True: "elementwise", False: "none", None: "none"}[bias] if not isinstance(bias, str) else bias
-    if bias not in BIASES:
-        raise unknown("bias", bias, BIASES)
     if heads is None:
         heads, kv_heads = (
             (4, 2) if kv_heads is None else (2 * whole_number("kv_heads", kv_heads, 1), kv_heads)
@@ -100,9 +97,7 @@ def random_attention(
         "k": (entries, kv_heads, extent(kv_slots), dim),
         "v": (entries, kv_heads, extent(kv_slots), v_dim),
     }
-    planes = (entries, heads) if bias == "full" else (1, 1)
-    bias_shape = (*planes, extent(q_slots), max(kv_lengths)) if bias in ("elementwise", "full") else ()
-    for name, shape in (shapes | {"bias": bias_shape}).items():
+    for name, shape in shapes.items():
         checked_shape(name, shape)
     # Untouched zeros cost no memory, and let the problem check its own geometry before anything is drawn.
     outline = Attention(
@@ -111,7 +106,6 @@ def random_attention(
         mask=mask,
         q_block=q_block,
         kv_block=kv_block,
-        alibi=bias == "alibi",
         softcap=softcap,
         layout=layout,
         out_layout=out_layout,
@@ -121,14 +115,10 @@ def random_attention(
         q_padded_lengths=q_padded_lengths,
         kv_padded_lengths=kv_padded_lengths,
     )
-    drawn: dict[str, Any] = {"out_format": out_format}
+    drawn = sensitive_bias(seed, outline, bias, format) | {"out_format": out_format}
     for name in "qkv":
         drawn[name], drawn[f"{name}_descale"] = _draw(seed, name, outline, format, descales, v_powers_of_two)
-    drawn["sink"] = _sink(seed, outline) if sink is True else None if sink is False else sink
-    if bias_shape:
-        terms = Stream(seed, "bias").bell(bias_shape)
-        # Kernels for 16-bit inputs hold the bias in that type.
-        drawn["bias"] = cast(terms, format) if format.bits == 16 else terms
+    drawn["sink"] = sensitive_sink(seed, outline) if sink is True else None if sink is False else sink
     return dataclasses.replace(outline, **drawn)
 
 
@@ -246,7 +236,24 @@ def _draw(
     return codes, binade * (1.15 + 0.8 * spread) if name == "v" else usual * (0.7 + 0.6 * spread)
 
 
-def _sink(seed: int, outline: Attention) -> Array:
+def sensitive_bias(
+    seed: int, outline: Attention, kind: str | bool | None, format: Format | None = None
+) -> dict[str, Any]:
+    """The arguments `bias` and `alibi` for a kind of bias."""
+    if kind is None or isinstance(kind, bool):
+        kind = "elementwise" if kind else "none"
+    if kind not in BIASES:
+        raise unknown("bias", kind, BIASES)
+    if kind in ("none", "alibi"):
+        return {"bias": None, "alibi": kind == "alibi"}
+    planes = outline.lse_shape[:2] if kind == "full" else (1, 1)
+    terms = Stream(seed, "bias").bell((*planes, outline.lse_shape[2], outline.key_columns))
+    format = format or outline.formats[0]
+    # Kernels for 16-bit inputs hold the bias in that type.
+    return {"bias": cast(terms, format) if format.bits == 16 else terms, "alibi": None}
+
+
+def sensitive_sink(seed: int, outline: Attention) -> Array:
     """A row's weights add up to about e × its visible keys, so these take a fifth to a half of the total."""
     keys_seen = rows = 0
     for _, queries, keys in outline.sequences:
