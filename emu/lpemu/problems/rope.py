@@ -85,8 +85,7 @@ class Rope:
 
     @property
     def working_format(self) -> Format:
-        """x's format if it has 16 or 32 bits, and otherwise the nearest that has. The default out_format."""
-        return BF16 if self.x.itemsize == 1 else FP32 if self.x.itemsize > 2 else format_of(self.x)
+        return working_format_of(self.x)
 
     @property
     def tokens(self) -> int:
@@ -134,6 +133,11 @@ class Rope:
                 f"the tables have {self.rotated} columns; they need one for each rotated feature, "
                 f"an even number up to head_dim {dim}"
             )
+
+
+def working_format_of(x: Array) -> Format:
+    """x's format if it has 16 or 32 bits; bf16 if it has fewer, fp32 if more. The default out_format."""
+    return BF16 if x.itemsize == 1 else FP32 if x.itemsize > 2 else format_of(x, "x")
 
 
 def checked_pairing(pairing: Pairing) -> Pairing:
