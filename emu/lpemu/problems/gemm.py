@@ -130,6 +130,11 @@ class Gemm:
             return "block"
         return "row" if any(descale.size > 1 for descale in given) else "tensor" if given else "none"
 
+    def has_descale_per_line(self, name: str) -> bool:
+        """Whether each row of "a", or each column of "b", has descales of its own."""
+        descale, axis = getattr(self, f"{name}_descale"), -3 - self.k_axis(name)
+        return descale is not None and np.atleast_2d(descale).shape[axis] == getattr(self, name).shape[axis]
+
     @functools.cached_property
     def sides(self) -> tuple[Side, Side]:
         return self._side("a"), self._side("b")

@@ -1,12 +1,62 @@
 """The GEMM recipes that have names."""
 
+from typing import Any
+
+from lpemu.pipelines.gemm.ck_names import ck_kernel, is_ck_name
 from lpemu.pipelines.gemm.recipe import GemmRecipe
 from lpemu.pipelines.recipe import Case
 from lpemu.targets.catalogue import TARGETS
+from lpemu.targets.tenstorrent import configured_target
 
-CUBLAS_SM90_FAST = GemmRecipe(name="cublas-sm90-fast", target=TARGETS["sm90"])
+# Where cuBLAS runs one of its Hopper kernels without splitting K. With rows that are no multiple of 16 bytes it
+# falls back to older kernels, and it splits a long K over a small output, by a rule that is not public.
+_SURVEYED = {"max_m": 8192, "max_n": 8192, "max_k": 16384}
+_WIDE = {"descales": "none", "min_alignment": 8, **_SURVEYED}
+_WIDE_UNSPLIT: tuple[dict[str, Any], ...] = ({"max_k": 2560}, {"min_batch": 2}, {"min_outputs": 2048 * 2048})
+_FP8 = {"bits": 8, "out_format": ["fp32", "bf16", "fp16"], "batch": 1, **_SURVEYED}
+_FP8_UNSPLIT: tuple[dict[str, Any], ...] = ({"max_k": 5120}, {"min_outputs": 1024 * 1024})
+
+
+def _cublas_cases(*fp8_descales: dict[str, Any]) -> tuple[Case, ...]:
+    confirmed = [
+        *(
+            _WIDE | {"format": format, "out_format": format} | unsplit
+            for format in ("bf16", "fp16")
+            for unsplit in _WIDE_UNSPLIT
+        ),
+        *(_FP8 | descales | unsplit for descales in fp8_descales for unsplit in _FP8_UNSPLIT),
+    ]
+    return (
+        Case({"max_bits": 8}, {"k_tile": 128}),
+        Case({}, {"k_tile": 64}),
+        Case({"descales": "row", "descale_per_line": True}, {"descale_order": "b_then_a"}),
+        Case({"descales": "block", "descale_per_line": True}, {"descale_order": "a_then_b"}),
+        *(Case(when, {"evidence": "measured"}) for when in confirmed),
+    )
+
+
+_UNBLOCKED = ({"descales": ["none", "tensor"]}, {"descales": "row", "descale_per_line": True})
+_CONFIRMED = (
+    "cuBLAS 13.1 through PyTorch 2.11 on an H200, where it does not split K: 16-bit operands with rows of "
+    "multiples of 8 and K ≤ 2560, a batch or M·N ≥ 2^22; fp8 with K ≤ 5120 or M·N ≥ 2^20"
+)
+
 CUBLAS_SM90 = GemmRecipe(
-    name="cublas-sm90", target=TARGETS["sm90"], cases=(Case({"max_bits": 8}, {"promote_every": 128}),)
+    name="cublas-sm90",
+    target=TARGETS["sm90"],
+    description="torch.matmul and torch._scaled_mm on Hopper; fp8 sums are promoted every 128 k",
+    confirmed=_CONFIRMED,
+    cases=(
+        Case({"max_bits": 8}, {"promote_every": 128}),
+        *_cublas_cases(*_UNBLOCKED, {"descales": "block", "descale_block": 128}),
+    ),
+)
+CUBLAS_SM90_FAST = GemmRecipe(
+    name="cublas-sm90-fast",
+    target=TARGETS["sm90"],
+    description="The same with use_fast_accum=True: one chain",
+    confirmed=_CONFIRMED,
+    cases=_cublas_cases(*_UNBLOCKED),
 )
 
 RECIPE_TYPE = GemmRecipe
@@ -14,7 +64,16 @@ RECIPES = {recipe.name: recipe for recipe in (CUBLAS_SM90, CUBLAS_SM90_FAST)}
 
 
 def recipe_from_text(text: str) -> GemmRecipe | None:
-    """A target's name stands for one chain of its instructions."""
-    if text in TARGETS:
-        return GemmRecipe(name=text, target=TARGETS[text], description=f"one chain in rising k on {text}")
-    return None
+    """A CK kernel's name, or a target's, which stands for one chain of its instructions."""
+    if is_ck_name(text):
+        return ck_kernel(text).recipe
+    target = TARGETS.get(text) or configured_target(text)
+    if target is None:
+        return None
+    return GemmRecipe(
+        name=target.name,
+        target=target,
+        description=f"One chain of {target}'s instructions, in rising k",
+        # A GPU's kernel may be any number of chains. The simulator's was this one.
+        evidence="simulator" if target.evidence == "simulator" else "assumed",
+    )

@@ -46,7 +46,7 @@ def emulate(problem: Gemm, recipe: GemmRecipe) -> Result:
     out = None
     for chains in splits:
         total = None
-        for chain, partial in zip(chains, _products(problem, unit, a, b, chains, chain_count), strict=True):
+        for chain, partial in zip(chains, products(problem, unit, a, b, chains, chain_count), strict=True):
             if block:
                 total = _add_descaled(recipe, total, partial, *descales_of(chain))
             else:
@@ -58,6 +58,7 @@ def emulate(problem: Gemm, recipe: GemmRecipe) -> Result:
         assert total is not None
         total = _stored(total, recipe.split_format if len(splits) > 1 else "fp32")
         out = total if out is None else out + total
+        out = _stored(out, recipe.merge_format if len(splits) > 1 else "fp32")
     assert out is not None
     if not block and any(side.descale is not None for side in problem.sides):
         out = np.multiply(*_descale_factors(recipe, out, a_descale, b_descale.mT))
@@ -69,8 +70,8 @@ def emulate(problem: Gemm, recipe: GemmRecipe) -> Result:
     return Result(rounded, None, unrounded, weakest([recipe.evidence or "assumed", unit.evidence]))
 
 
-def _stored(x: Array, format: str | None) -> Array:
-    return x if format in (None, "fp32") else to_float32(cast(x, format))
+def _stored(x: Array, format: str) -> Array:
+    return x if format == "fp32" else to_float32(cast(x, format))
 
 
 def _descale_factors(recipe: GemmRecipe, x: Array, a: Array, b: Array) -> tuple[Array, Array]:
@@ -86,7 +87,7 @@ def _add_descaled(recipe: GemmRecipe, total: Array | None, partial: Array, a: Ar
     return fma(left, right, start) if recipe.fuse_descale else left * right + start
 
 
-def _products(
+def products(
     problem: Gemm, unit: Unit, a: Operand, b: Operand, chains: Array, chain_count: int
 ) -> Iterator[Array]:
     """Each chain's sum, as [..., M, N]."""

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from lpemu.formats.arrays import Array
+from lpemu.native.cpu import round_up
 from lpemu.pipelines.gemm.recipe import GemmRecipe
 from lpemu.targets.record import Unit
 
@@ -20,8 +21,6 @@ def schedule(recipe: GemmRecipe, unit: Unit, depth: int, descale_block: int | No
     """
     chain = recipe.promote_every or descale_block
     tile = recipe.k_tile or math.lcm(unit.depth, len(recipe.k_order) or 1, descale_block or 1)
-    if tile % (len(recipe.k_order) or 1):
-        raise ValueError(f"k_tile {tile} must be a multiple of the length of k_order, {len(recipe.k_order)}")
     splits = []
     for tiles in _tiles_of_splits(recipe, depth, tile):
         k = (tiles[::-1] if recipe.tile_order == "descending" else tiles).ravel()
@@ -42,11 +41,11 @@ def _tiles_of_splits(recipe: GemmRecipe, depth: int, tile: int) -> list[Array]:
             return np.concatenate([_in_rows(k[:short], tile), _in_rows(k[short:], tile)])
         return _in_rows(k, tile)
 
-    every_k, count = np.arange(depth), -(-depth // tile)
-    splits = min(recipe.splits or 1, count)
+    every_k, splits = np.arange(depth), recipe.splits or 1
     if recipe.split_by == "turns":
-        return [tiles(every_k)[split::splits] for split in range(splits)]
-    share = tile * -(-count // splits)
+        every_tile = tiles(every_k)
+        return [every_tile[split::splits] for split in range(min(splits, len(every_tile)))]
+    share = round_up(-(-depth // splits), recipe.split_multiple or tile)
     return [tiles(every_k[start : start + share]) for start in range(0, depth, share)]
 
 
