@@ -13,5 +13,13 @@ class KernelError(RuntimeError):
     """A kernel crashed, hung, failed to launch or wrote where it must not."""
 
 
+class KernelCrash(KernelError):
+    """The process that ran the kernel died."""
+
+
+class KernelHang(KernelError):
+    """The kernel gave no result in time."""
+
+
 class Unsupported(ValueError):
     """A kernel declines a problem. A fuzz run counts the case and goes on to the next."""

@@ -24,6 +24,10 @@ PLANTED: dict[str, dict[str, Edit]] = {
         "gqa-head-mapping": Edit("head / (shape.heads / shape.kv_heads)", "head % shape.kv_heads"),
     },
     "gemm": {},
+    "convert": {
+        "bf16-truncated": Edit("(bits + 0x7FFF + (bits >> 16 & 1)) >> 16", "bits >> 16"),
+        "unsaturated": Edit("return x > limit ? limit : x < -limit ? -limit : x;", "return x;"),
+    },
 }
 
 

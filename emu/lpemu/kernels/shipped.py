@@ -55,6 +55,11 @@ class ShippedKernel:
         """In the order of OutputFormat in `hip/formats.h`."""
         return (FP32, BF16, FP16, self.arch.e4m3)
 
+    def prepare(self) -> None:
+        """Compile, and find the device. Raises `Unavailable` if a compiler or a GPU is missing."""
+        if not runner.worker_for(self.binary.backend).running:
+            runner.device_name(self.backend)
+
     def output_number(self, format: Format) -> int:
         if format not in self.output_formats:
             raise Unsupported(f"{self} writes {', '.join(map(str, self.output_formats))}, not {format}")

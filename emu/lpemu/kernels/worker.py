@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from lpemu.kernels.errors import KernelError, Unavailable, Unsupported
+from lpemu.kernels.errors import KernelCrash, KernelError, KernelHang, Unavailable, Unsupported
 
 T = TypeVar("T")
 
@@ -22,6 +22,7 @@ _START = (
 )
 # How long after its parent's deadline a worker ends itself, in case the parent is gone.
 _GRACE_SECONDS = 5
+_LONGEST_TIMEOUT = 86400
 
 
 def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
@@ -56,6 +57,8 @@ class Worker:
 
     def call(self, function: Callable[..., T], *arguments: Any, timeout: float) -> T:
         """Return what the function returns or raise what it raises; `KernelError` if it dies or is late."""
+        if not 0 < timeout <= _LONGEST_TIMEOUT:
+            raise ValueError(f"timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout}")
         with self._lock:
             if not self.running:
                 self._start()
@@ -76,12 +79,12 @@ class Worker:
         try:
             self._connection.send(request)
             if not self._connection.poll(timeout):
-                raise KernelError(f"the kernel hung: it gave no result in {timeout:g} s")
+                raise KernelHang(f"the kernel hung: it gave no result in {timeout:g} s")
             return self._connection.recv()
         except (EOFError, ConnectionError):
             status = self._process.wait()
             how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
-            raise KernelError(f"the kernel crashed its process ({how})") from None
+            raise KernelCrash(f"the kernel crashed its process ({how})") from None
 
 
 def serve(descriptor: int) -> None:

@@ -9,7 +9,8 @@ _EXPORTS = {
     "lpemu.testing.attention": "AttentionLimits attention_problems masks",
     "lpemu.testing.gemm": "GemmLimits gemm_problems",
     "lpemu.testing.decorator": "fuzz",
-    "lpemu.testing.search": "run_fuzz replay",
+    "lpemu.testing.fuzzer": "Fuzzer",
+    "lpemu.testing.dispatcher": "DispatcherGemm",
     "lpemu.testing.report": "Report Failure",
     "lpemu.kernels.errors": "Unsupported",
 }

@@ -63,6 +63,9 @@ class AttentionLimits(Limits):
         super().__post_init__()
         self.check_multiple("length_multiple", "max_queries", "max_keys")
 
+    def problems(self) -> st.SearchStrategy[Attention]:
+        return _problems(self)
+
 
 def _sometimes(draw: st.DrawFn, allowed: bool, odds: int = 3) -> bool:
     return allowed and draw(weighted((False, odds), (True, 1)))
@@ -256,4 +259,4 @@ def attention_problems(limits: AttentionLimits | None = None, **changes: Any) ->
     They are aimed at the edges of tiles, all-zero groups, rows that see no key, sinks that dominate, and
     prefixes that lie whole tiles away from the window.
     """
-    return _problems((limits or AttentionLimits()).replace(**changes))
+    return (limits or AttentionLimits()).replace(**changes).problems()

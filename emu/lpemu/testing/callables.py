@@ -80,6 +80,8 @@ def _import_file(path: str, name: str) -> ModuleType:
 
 @functools.cache
 def _load(module_name: str, path: str | None, name: str) -> Callable[..., Any]:
+    # As under `python -m`, a module in the working folder can be named.
+    sys.path.append(os.getcwd())
     try:
         module = importlib.import_module(module_name) if path is None else _import_file(path, module_name)
     except Exception as error:

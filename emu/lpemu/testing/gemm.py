@@ -60,6 +60,9 @@ class GemmLimits(Limits):
         for axis in "mnk":
             self.check_multiple(f"{axis}_multiple", f"max_{axis}")
 
+    def problems(self) -> st.SearchStrategy[Gemm]:
+        return _problems(self)
+
 
 def _transposed(x: Array | Quantized) -> Array | Quantized:
     if isinstance(x, Quantized):
@@ -111,4 +114,4 @@ def gemm_problems(limits: GemmLimits | None = None, **changes: Any) -> st.Search
 
     They are aimed at the edges of tiles and of scale blocks, blocks of zeros, and scales that differ widely.
     """
-    return _problems((limits or GemmLimits()).replace(**changes))
+    return (limits or GemmLimits()).replace(**changes).problems()

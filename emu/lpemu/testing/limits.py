@@ -1,18 +1,28 @@
 """What the records of limits on generated problems have in common."""
 
+import abc
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, ClassVar, Self, get_origin
+from typing import Any, ClassVar, Self, get_args, get_origin
 
-from lpemu.base.checks import unknown, whole_number
+from hypothesis import strategies as st
+
+from lpemu.base.checks import look_up, unknown, whole_number
 from lpemu.base.records import check_fields, field_types
 from lpemu.formats.record import Format, get_format
 
 _LARGEST_LIMIT = 1 << 16
 
 
+def _parsed(text: str, hint: Any) -> Any:
+    """Text that does not fit the type stays text, for the record to refuse."""
+    if hint is bool:
+        return {"true": True, "false": False}.get(text.lower(), text)
+    return int(text) if hint is int and text.isdecimal() else text
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Limits:
+class Limits(abc.ABC):
     """A field that lists choices may be given a single one. Formats may be given by name or as records."""
 
     may_be_empty: ClassVar[tuple[str, ...]] = ()
@@ -39,6 +49,25 @@ class Limits:
         for name in changes.keys() - field_types(type(self)):
             raise unknown("limit", name, field_types(type(self)))
         return dataclasses.replace(self, **changes)
+
+    def replace_from_text(self, assignments: Iterable[str]) -> Self:
+        """With changes as a command line gives them: "dims=64,128", "sink=true"."""
+        changes = {}
+        for assignment in assignments:
+            name, equals, text = (part.strip() for part in assignment.partition("="))
+            if not equals:
+                raise ValueError(f"a limit is written NAME=VALUE, as in max_batch=1, not {assignment!r}")
+            name = name.replace("-", "_")
+            hint = look_up("limit", name, field_types(type(self)))
+            if get_origin(hint) is tuple:
+                changes[name] = [_parsed(item.strip(), get_args(hint)[0]) for item in text.split(",") if text]
+            else:
+                changes[name] = _parsed(text, hint)
+        return self.replace(**changes)
+
+    @abc.abstractmethod
+    def problems(self) -> st.SearchStrategy[Any]:
+        """The strategy for problems within these limits."""
 
     def check_multiple(self, multiple: str, *maxima: str) -> None:
         for name in maxima:

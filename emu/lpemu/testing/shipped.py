@@ -1,4 +1,6 @@
-"""The limits of the package's own kernels."""
+"""The package's own kernels as subjects of a fuzz run."""
+
+from typing import Any
 
 from lpemu.kernels.attention import GROUP, KEYS, MOST_DIM, ROWS, AttentionKernel
 from lpemu.kernels.gemm import GemmKernel
@@ -10,7 +12,7 @@ def _output_names(kernel: AttentionKernel | GemmKernel) -> tuple[str, ...]:
     return tuple(format.name for format in kernel.output_formats)
 
 
-def attention_limits(kernel: AttentionKernel) -> AttentionLimits:
+def _attention_limits(kernel: AttentionKernel) -> AttentionLimits:
     dims = (16, 64, MOST_DIM, 40, 96)
     return AttentionLimits(
         formats=(kernel.arch.e4m3.name,),
@@ -33,7 +35,7 @@ def attention_limits(kernel: AttentionKernel) -> AttentionLimits:
     )
 
 
-def gemm_limits(kernel: GemmKernel) -> GemmLimits:
+def _gemm_limits(kernel: GemmKernel) -> GemmLimits:
     return GemmLimits(
         operands=tuple(
             f"{a}*{b}" + (f"/{scale_format}:{block}" if block else "")
@@ -45,3 +47,13 @@ def gemm_limits(kernel: GemmKernel) -> GemmLimits:
         descales=("none", "none", "tensor", "row", "block"),
         specials=True,
     )
+
+
+def limits_of(kernel: AttentionKernel | GemmKernel) -> AttentionLimits | GemmLimits:
+    return _attention_limits(kernel) if isinstance(kernel, AttentionKernel) else _gemm_limits(kernel)
+
+
+def comparison_for(kernel: AttentionKernel | GemmKernel) -> dict[str, Any]:
+    """A Fuzzer's arguments. Every bit must match, except on AMD GPUs, where no run has shown that it can."""
+    exact = kernel.backend != "amd"
+    return {"recipe": kernel.recipe, "exact": exact, "exact_lse": exact}

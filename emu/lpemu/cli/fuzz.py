@@ -1,0 +1,124 @@
+"""`lpemu fuzz`: fuzz one of the shipped kernels, a Python function or a CK dispatcher library."""
+
+import functools
+import importlib.util
+import json
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lpemu.base.checks import look_up, unknown
+from lpemu.cli.terminal import EXIT_CODES, printable
+
+if TYPE_CHECKING:
+    from lpemu.testing.limits import Limits
+    from lpemu.testing.report import Report
+
+app = typer.Typer()
+
+_SHIPPED = ("attention", "gemm", "convert")
+_KERNEL_HELP = (
+    "attention, gemm or convert; module:function or file.py:function; or a CK dispatcher's .so file."
+)
+_LIMIT_HELP = "What the kernel supports, as NAME=VALUE[,VALUE...]: dims=64,128 or sink=true. May be repeated."
+
+
+def _refuse(options: dict[str, Any], subject: str, *names: str) -> None:
+    for name in names:
+        if options[name]:
+            raise ValueError(f"--{name} does not apply to {subject}")
+
+
+def _shipped_kernel(name: str, options: dict[str, Any]) -> Any:
+    from lpemu.kernels.attention import AttentionKernel
+    from lpemu.kernels.convert import ConvertKernel
+    from lpemu.kernels.gemm import GemmKernel
+    from lpemu.kernels.planted import planted_fault
+
+    _refuse(options, "a shipped kernel", "kind", "device")
+    edits = [planted_fault(name, options["inject"])] if options["inject"] else []
+    kernel_type = {"attention": AttentionKernel, "gemm": GemmKernel, "convert": ConvertKernel}[name]
+    return kernel_type(options["arch"], options["backend"] or "host", edits=edits, timeout=options["timeout"])
+
+
+def _subject(name: str, options: dict[str, Any]) -> tuple[Any, "Limits", dict[str, Any]]:
+    """The kernel, its limits, and how to judge it unless the options say otherwise."""
+    from lpemu.testing import attention, callables, dispatcher, gemm, shipped
+
+    if name in _SHIPPED:
+        kernel = _shipped_kernel(name, options)
+        return kernel, shipped.limits_of(kernel), shipped.comparison_for(kernel)
+    if ".so" in Path(name).suffixes:
+        _refuse(options, "a dispatcher library", "backend", "inject", "kind", "device")
+        library = dispatcher.DispatcherGemm(name, options["arch"], timeout=options["timeout"])
+        return library, library.limits, {}
+    if ":" not in name:
+        raise unknown("kernel", name, [*_SHIPPED, "module:function", "a .so file"])
+    _refuse(options, "a function", "backend", "arch", "inject")
+    kinds: dict[str, Limits] = {"attention": attention.AttentionLimits(), "gemm": gemm.GemmLimits()}
+    function = callables.Isolated.named(name, device=options["device"], timeout=options["timeout"])
+    return function, look_up("kind", options["kind"] or "attention", kinds), {}
+
+
+def _replay_command(name: str, options: dict[str, Any]) -> str:
+    words = ["lpemu", "fuzz", name, *["--exact"] * options["exact"]]
+    for option in ("backend", "arch", "inject", "recipe", "device"):
+        words += [f"--{option}", options[option]] if options[option] else []
+    return f"{shlex.join(words)} --replay "
+
+
+def _run(name: str, options: dict[str, Any]) -> "Report":
+    from lpemu.testing import convert
+    from lpemu.testing.fuzzer import Fuzzer
+    from lpemu.testing.search import search
+
+    effort = options["examples"], options["seed"], options["shrink_seconds"]
+    if name == "convert":
+        _refuse(options, "convert", "recipe", "limit", "replay")
+        kernel = _shipped_kernel(name, options)
+        judge = functools.partial(convert.judge_conversion, kernel)
+        return search(str(kernel), judge, convert.conversions(kernel), *effort)
+    kernel, limits, comparison = _subject(name, options)
+    limits = limits.replace_from_text(options["limit"] or [])
+    if options["recipe"]:
+        comparison = {"recipe": options["recipe"]}
+    if options["exact"]:
+        comparison["exact"] = True
+    fuzzer = Fuzzer(kernel, **comparison, failures=options["output"], replay=_replay_command(name, options))
+    return fuzzer.rerun(options["replay"]) if options["replay"] else fuzzer.run(limits.problems(), *effort)
+
+
+@app.command()
+def fuzz(
+    kernel: Annotated[str, typer.Argument(help=_KERNEL_HELP)],
+    backend: Annotated[
+        str | None, typer.Option(help="For a shipped kernel: host (default), amd or cuda.")
+    ] = None,
+    arch: Annotated[str | None, typer.Option(help="gfx1250 (default), gfx950, gfx942; sm90 on cuda.")] = None,
+    inject: Annotated[str | None, typer.Option(help="Plant this fault in a shipped kernel's source.")] = None,
+    kind: Annotated[
+        str | None, typer.Option(help="What a function computes: attention (default) or gemm.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Hand a function torch tensors on this device.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="The kernel's recipe: a name or a .toml file.")] = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Demand the recipe's bits on any target.")] = False,
+    limit: Annotated[list[str] | None, typer.Option(help=_LIMIT_HELP)] = None,
+    examples: Annotated[int, typer.Option(help="How many cases to run.")] = 100,
+    seed: Annotated[int, typer.Option(help="Another seed gives other cases.")] = 0,
+    timeout: Annotated[float, typer.Option(help="Seconds after which a call counts as hung.")] = 60,
+    shrink_seconds: Annotated[float, typer.Option(help="The longest that shrinking may take.")] = 60,
+    replay: Annotated[Path | None, typer.Option(help="Run the case in this golden file instead.")] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for a failing case.")] = Path(
+        "lpemu-failures"
+    ),
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> int:
+    """Fuzz a kernel against the emulator. A failing case is shrunk, explained and saved as a golden file."""
+    options = dict(locals())
+    if importlib.util.find_spec("hypothesis") is None:
+        raise ValueError("fuzzing needs Hypothesis: pip install 'lpemu[testing]'")
+    report = _run(kernel, options)
+    print(json.dumps(report.to_dict(), indent=2) if as_json else printable(str(report)))
+    return EXIT_CODES[report.status]

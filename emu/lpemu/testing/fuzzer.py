@@ -1,0 +1,178 @@
+"""Fuzzes a kernel on attention, GEMM or RoPE problems, and turns a failure into files, suspects and a replay."""
+
+import copy
+import dataclasses
+import os
+import re
+import shlex
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.errors import UnsatisfiedAssumption
+
+from lpemu.base.atomic import replacing
+from lpemu.base.kinds import kind_of
+from lpemu.faults.explain import explain
+from lpemu.files.golden import Golden, load, make_golden
+from lpemu.files.safetensors_file import serialize
+from lpemu.kernels.errors import BuildError, KernelCrash, KernelError, KernelHang, Unavailable, Unsupported
+from lpemu.native.float_mode import ieee_mode
+from lpemu.pipelines.recipes import RecipeLike, get_recipe, named_recipes
+from lpemu.targets.catalogue import TARGETS
+from lpemu.testing.callables import outputs_of
+from lpemu.testing.report import FAILURES, Failure, Outcome, Report
+from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS, search
+from lpemu.verdict.judge import Judge
+from lpemu.verdict.outputs import differing
+
+FAILURES_FOLDER = "lpemu-failures"
+
+
+def error_outcome(problem: Any, error: Exception) -> Outcome:
+    """The outcome of a case for which the kernel raised. What is no fault of the kernel is raised again."""
+    if isinstance(error, Unavailable | BuildError):
+        raise error
+    if isinstance(error, Unsupported | UnsatisfiedAssumption):
+        return Outcome(problem, "unsupported", str(error))
+    if isinstance(error, KernelCrash | KernelHang):
+        return Outcome(problem, "crash" if isinstance(error, KernelCrash) else "hang", str(error))
+    text = (
+        str(error) if isinstance(error, KernelError) else "".join(traceback.format_exception(error)).strip()
+    )
+    return Outcome(problem, "error", text)
+
+
+@dataclass(frozen=True)
+class Fuzzer:
+    """`kernel(problem)` returns the output, or the output and the LSE. It may raise `Unsupported`.
+
+    The output is judged by `lp.check` with `recipe` and `exact`. `exact_lse` demands the LSE's bits too, which
+    takes a kernel with a correctly rounded logarithm. `replay` is the command that reruns a saved case, up to
+    the file's name.
+    """
+
+    kernel: Callable[[Any], Any]
+    recipe: RecipeLike | None = None
+    exact: bool = False
+    exact_lse: bool = False
+    name: str = ""
+    failures: str | os.PathLike[str] = FAILURES_FOLDER
+    replay: str = ""
+
+    def __post_init__(self) -> None:
+        if not callable(self.kernel):
+            raise TypeError(f"kernel must be a function of a problem, not {type(self.kernel).__name__}")
+        if self.recipe is None and (self.exact or self.exact_lse):
+            raise ValueError(
+                "an exact comparison needs a recipe: there is no single right output without one"
+            )
+        recipe = None if self.recipe is None else get_recipe(self.recipe)
+        vars(self).update(recipe=recipe, name=self.name or getattr(self.kernel, "__name__", str(self.kernel)))
+
+    def run(
+        self,
+        problems: st.SearchStrategy[Any],
+        examples: int = EXAMPLES,
+        seed: int = 0,
+        shrink_seconds: float = SHRINK_SECONDS,
+    ) -> Report:
+        """Search until a case fails. That case is shrunk, explained, and saved in the folder `failures`."""
+        report = search(self.name, self.judge, problems, examples, seed, shrink_seconds)
+        if report.failure is None:
+            return report
+        return dataclasses.replace(report, failure=self._saved(self._explained(report.failure)))
+
+    def rerun(self, golden_file: str | os.PathLike[str]) -> Report:
+        """Run the one case in a golden file."""
+        start, outcome = time.monotonic(), self.judge(load(golden_file).problem)
+        failure = self._explained(Failure(outcome, outcome)) if outcome.kind in FAILURES else None
+        refusal = outcome.text if outcome.kind == "unsupported" else ""
+        return Report(self.name, Counter([outcome.kind]), time.monotonic() - start, failure, refusal)
+
+    def judge(self, problem: Any) -> Outcome:
+        kind_of(problem)
+        if prepare := getattr(self.kernel, "prepare", None):
+            prepare()
+        try:
+            # A copy, since the kernel may write to its inputs.
+            out, lse = outputs_of(self.kernel(copy.deepcopy(problem)))
+        except Exception as error:
+            return error_outcome(problem, error)
+        return _compared(self, problem, out, lse)
+
+    def _explained(self, failure: Failure) -> Failure:
+        """Several faults may fit a tiny case. Those that also fit the first case are the likelier ones."""
+        if failure.smallest.out is None:
+            return failure
+        first, smallest = (
+            explain(case.problem, case.out, recipe=self.recipe, lse=case.lse)
+            for case in (failure.first, failure.smallest)
+        )
+        in_first, in_smallest = ([suspect.name for suspect in suspects] for suspects in (first, smallest))
+        names = [name for name in in_first if name in in_smallest] or in_smallest or in_first
+        return dataclasses.replace(
+            failure, suspects=tuple(names), explanation=str(smallest if in_smallest else first)
+        )
+
+    def _golden(self, problem: Any) -> Golden | None:
+        """Without a recipe, the file holds the output of the first named one that can compute the case."""
+        if self.recipe is not None:
+            return make_golden(problem, self.recipe, f"a case on which {self.name} failed")
+        for recipe in (*named_recipes(), *TARGETS):
+            try:
+                return make_golden(problem, recipe, f"a case on which {self.name}, of unknown recipe, failed")
+            except ValueError:
+                continue
+        return None
+
+    def _saved(self, failure: Failure) -> Failure:
+        golden, case = self._golden(failure.problem), failure.smallest
+        if golden is None:
+            return failure
+        stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.name).strip('-')[:80]}-{golden.digest()[:8]}"
+        files = {Path(self.failures, f"{stem}.safetensors"): golden.parts()}
+        if case.out is not None:
+            outputs = {"out": case.out} | ({} if case.lse is None else {"lse": case.lse})
+            header, arrays = serialize({name: np.ascontiguousarray(x) for name, x in outputs.items()}, {})
+            files[Path(self.failures, f"{stem}-output.safetensors")] = [header, *(x.data for x in arrays)]
+        try:
+            Path(self.failures).mkdir(parents=True, exist_ok=True)
+            for path, parts in files.items():
+                with replacing(path) as stream:
+                    stream.writelines(parts)
+        except OSError as error:
+            return dataclasses.replace(
+                failure, explanation=f"{failure.explanation}\nnot saved: {error}".strip()
+            )
+        golden_file, output_file = (*files, None)[:2]
+        replay = (
+            self.replay + shlex.quote(str(golden_file))
+            if self.replay
+            else f"fuzzer.rerun({str(golden_file)!r})"
+        )
+        return dataclasses.replace(failure, golden_file=golden_file, output_file=output_file, replay=replay)
+
+
+@ieee_mode
+def _compared(fuzzer: Fuzzer, problem: Any, out: Any, lse: Any) -> Outcome:
+    judge = Judge(problem, fuzzer.recipe)
+    try:
+        verdict = judge.verdict(out, lse, fuzzer.exact)
+    except (ValueError, TypeError) as error:
+        return Outcome(problem, "error", f"the kernel's result cannot be judged: {error}")
+    if verdict.status == "fail":
+        beyond_limits = any(not finding.ok and finding.name != "bits" for finding in verdict.findings)
+        return Outcome(problem, "wrong" if beyond_limits else "bits", str(verdict), out, lse)
+    if fuzzer.exact_lse and lse is not None:
+        actual, expected = judge.lse_values(lse), judge.lse_values(judge.reference.lse)
+        assert actual is not None and expected is not None
+        if count := np.count_nonzero(differing(actual, expected)):
+            return Outcome(problem, "bits", f"FAIL: {count} values of the LSE have other bits", out, lse)
+    return Outcome(problem, "blind" if verdict.status == "blind" else "exact" if verdict.exact else "close")
