@@ -19,6 +19,21 @@ from lpemu.testing.report import FAILURES, Failure, Outcome, Report
 EXAMPLES = 100
 SHRINK_SECONDS = 60.0
 
+# A long Hypothesis run spends much of itself on near copies of earlier cases, which for whole problems made the
+# wait for a fault up to three times as long. So each case is a run of its own: the simplest case, and one draw.
+_ONE_DRAW = hypothesis.settings(
+    max_examples=2,
+    phases=(Phase.generate, Phase.shrink),
+    database=None,
+    deadline=None,
+    derandomize=False,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+    verbosity=Verbosity.quiet,
+)
+# A draw that repeats an earlier case is not counted.
+_DRAWS_PER_EXAMPLE = 10
+
 
 class _Failing(Exception):
     """Tells Hypothesis that a case fails."""
@@ -88,7 +103,7 @@ def search(
     seed: int = 0,
     shrink_seconds: float = SHRINK_SECONDS,
 ) -> Report:
-    """Judge `examples` different cases, or all that the strategy has if they are fewer."""
+    """Judge `examples` different cases, or fewer if the strategy keeps repeating itself."""
     if not isinstance(problems, st.SearchStrategy):
         raise TypeError(
             f"problems must be a strategy such as attention_problems(), not {type(problems).__name__}"
@@ -96,26 +111,16 @@ def search(
     if not shrink_seconds >= 0:
         raise ValueError(f"shrink_seconds must be 0 or more, not {shrink_seconds}")
     state, start = _Search(judge, whole_number("examples", examples, 1), shrink_seconds), time.monotonic()
-    settings = hypothesis.settings(
-        # Different draws can make the same problem, which is counted once.
-        max_examples=2 * examples,
-        phases=(Phase.generate, Phase.shrink),
-        database=None,
-        deadline=None,
-        derandomize=False,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
+    first_seed = whole_number("seed", seed, 0, 2**63 - 1) << 64
 
-    @hypothesis.seed(whole_number("seed", seed, 0, 2**63 - 1))
-    @settings
+    @_ONE_DRAW
     @hypothesis.given(problems)
     def visit(problem: Any) -> None:
         state.visit(problem)
 
     with contextlib.suppress(_Failing, _Stop):
-        visit()
+        for draw in range(_DRAWS_PER_EXAMPLE * examples):
+            hypothesis.seed(first_seed + draw)(visit)()
     if state.error is not None:
         raise state.error
     progress.advance("fuzzing", examples, examples)
