@@ -60,11 +60,7 @@ class Golden:
 
     def digest(self) -> str:
         """SHA-256 of the tensors alone. Unlike the file's checksum, it outlives a change in a recipe's wording."""
-        digest = hashlib.sha256()
-        for name, array in sorted(self.contents[1].items()):
-            digest.update(f"{name} {tag_for(array)} {list(array.shape)}\n".encode())
-            digest.update(payload(array).data)
-        return digest.hexdigest()
+        return tensors_digest(self.contents[1])
 
     def parts(self) -> list[bytes | memoryview]:
         """The bytes of the file, in pieces."""
@@ -116,6 +112,14 @@ def is_golden(path: PathLike) -> bool:
         return "lpemu.version" in read_header(regular_file(path)).metadata
     except (ValueError, OSError):
         return False
+
+
+def tensors_digest(tensors: dict[str, Array]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name} {tag_for(array)} {list(array.shape)}\n".encode())
+        digest.update(payload(array).data)
+    return digest.hexdigest()
 
 
 def canonical_json(plain: Any) -> str:

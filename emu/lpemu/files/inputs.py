@@ -34,6 +34,12 @@ class Source(NamedTuple):
     pitch: int | None = None
     tensor: str | None = None
 
+    def files(self) -> list[Path]:
+        """The file, or those in the folder that could hold a tensor."""
+        if self.name is not None or not self.path.is_dir():
+            return [self.path]
+        return [path for path in sorted(self.path.iterdir()) if path.suffix.lower() in FORM_OF_SUFFIX]
+
 
 def parse_source(source: PathLike, folder: Path = Path()) -> Source:
     """`[NAME=]FILE[,format=F][,shape=AxBxC][,pitch=BYTES][,tensor=T]`, with FILE relative to `folder`."""
@@ -107,11 +113,9 @@ def _files(sources: Iterable[PathLike | Source], spellings: Mapping[str, str]) -
         source = given if isinstance(given, Source) else parse_source(given)
         if source.name is not None and source.name.lower() not in spellings:
             raise unknown("input", source.name, dict.fromkeys(spellings.values()))
-        if source.name is None and source.path.is_dir():
-            paths = [path for path in sorted(source.path.iterdir()) if path.suffix.lower() in FORM_OF_SUFFIX]
-            yield from (source._replace(path=path) for path in paths if path.stem.lower() in spellings)
-        else:
-            yield source
+        for path in source.files():
+            if path == source.path or path.stem.lower() in spellings:
+                yield source._replace(path=path)
 
 
 def _tensors(source: Source, spellings: Mapping[str, str]) -> Mapping[str, Stored | None]:

@@ -21,13 +21,26 @@ from lpemu.problems.generate_attention import (
     sensitive_bias,
     sensitive_sink,
 )
+from lpemu.problems.mask import parse_mask
 
 _TENSORS = ("q", "k", "v", "q_descale", "k_descale", "v_descale", "sink", "bias", "alibi")
 _BLOCKS = ("q_block", "kv_block")
-_FOR_GENERATED = tuple(inspect.signature(random_attention).parameters)
-_FOR_CK = ("ck", "seed", *_BLOCKS)
+_FOR_GENERATED = (*inspect.signature(random_attention).parameters, "prefix", "quantize")
+_FOR_CK = ("ck", "seed", "sink", *_BLOCKS)
 _FOR_INPUTS = (
-    *("inputs", "quantize", "seed", "format", "out_format", "mask", "sink", "bias", "scale", "softcap"),
+    *(
+        "inputs",
+        "quantize",
+        "seed",
+        "format",
+        "out_format",
+        "mask",
+        "prefix",
+        "sink",
+        "bias",
+        "scale",
+        "softcap",
+    ),
     *("layout", "out_layout", "mode", "queries", "keys", "q_padded_lengths", "kv_padded_lengths", *_BLOCKS),
 )
 KEYWORDS = tuple(dict.fromkeys((*_FOR_GENERATED, *_FOR_CK, *_FOR_INPUTS)))
@@ -54,17 +67,29 @@ def build(options: Mapping[str, Any], recipe: Recipe) -> tuple[Attention, Recipe
         if name not in KEYWORDS:
             raise unknown("option for attention", name, KEYWORDS)
         if name not in allowed:
-            reasons = {
-                "ck": "cannot be combined with ck, whose flags describe the whole case",
-                "inputs": "is for generated cases; with inputs the tensors decide it, and quantize makes descales",
-                "": "needs inputs; a generated case takes descales instead",
-            }
-            raise ValueError(f"the option {name} {reasons[source]}")
+            reason = "whose flags describe the case" if source == "ck" else "whose tensors decide it"
+            raise ValueError(f"the option {name} cannot be combined with {source}, {reason}")
+    if "prefix" in options:
+        if (mask := parse_mask(options.get("mask"))) is None:
+            raise ValueError("a prefix needs a mask with a window, such as b:128,0")
+        options["mask"] = dataclasses.replace(mask, prefix=options.pop("prefix"))
     if source == "ck":
         return _from_ck(options, recipe, suited)
     if source == "inputs":
         return _from_inputs(options, suited), recipe
+    if "quantize" in options and options.setdefault("descales", options["quantize"]) != options.pop(
+        "quantize"
+    ):
+        raise ValueError("descales and quantize differ; for generated inputs they mean the same, so give one")
+    if options.get("descales", "none") == "none" and not _is_for_fp8(recipe):
+        suited["format"] = "bf16" if "bf16" in recipe.target.formats else "fp16"
     return random_attention(**suited | options), recipe
+
+
+def _is_for_fp8(recipe: Any) -> bool:
+    """Only kernels for fp8 scale P."""
+    scalings = [recipe.p_scaling, *(case.then.get("p_scaling") for case in recipe.cases)]
+    return any(scaling not in (None, "none") for scaling in scalings)
 
 
 def _with_flavour(options: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
@@ -75,12 +100,17 @@ def _with_flavour(options: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
 
 def _from_ck(options: dict[str, Any], recipe: Recipe, suited: dict[str, Any]) -> tuple[Attention, Recipe]:
     flags = parse_ck_flags(options.pop("ck"))
-    flags = dataclasses.replace(flags, seed=options.pop("seed", flags.seed))
+    sink = options.pop("sink", None)
+    init_sink = int(sink) if isinstance(sink, bool) else flags.init_sink
+    flags = dataclasses.replace(flags, seed=options.pop("seed", flags.seed), init_sink=init_sink)
     if flags.num_splits > 1:
         recipe = recipe.replace(splits=flags.num_splits)
     # CK's host code converts as its kernels do, which for gfx942 means truncating to bf16.
     rounding: Any = "toward_zero" if recipe.target.name == "gfx942" else "nearest_even"
-    return ck_attention(flags, bf16_rounding=rounding, **suited | options), recipe
+    problem = ck_attention(flags, bf16_rounding=rounding, **suited | options)
+    return problem if sink is None or isinstance(sink, bool) else dataclasses.replace(
+        problem, sink=sink
+    ), recipe
 
 
 def _from_inputs(options: dict[str, Any], suited: dict[str, Any]) -> Attention:
@@ -89,6 +119,8 @@ def _from_inputs(options: dict[str, Any], suited: dict[str, Any]) -> Attention:
     wants_sink = options.get("sink") is True
     if isinstance(options.get("sink"), bool):
         options["sink"] = None
+    if "layout" in options and given.get("layout", options["layout"]) != options["layout"]:
+        raise ValueError(f"the golden file's layout is {given['layout']}, and cannot be changed")
     renamed = {"queries": "q_lengths", "keys": "kv_lengths"}
     for name, value in options.items():
         given[renamed.get(name, name)] = [value] if name in renamed and isinstance(value, int) else value

@@ -1,0 +1,87 @@
+"""`lpemu check`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lpemu.cli import options as shared
+from lpemu.cli.options import as_json, check_destination, say, write_file
+from lpemu.cli.terminal import BAD_INPUT, EXIT_CODES
+from lpemu.files.golden import load
+from lpemu.files.submission import CheckOptions, judge_submission, read_submission
+
+app = typer.Typer()
+
+_SUITE_EXIT_CODES = EXIT_CODES | {"missing": EXIT_CODES["fail"], "unreadable": BAD_INPUT}
+
+
+@app.command()
+def check(
+    golden: Annotated[Path, typer.Argument(help="A golden file; or a suite's folder, TOML file or name.")],
+    output: Annotated[Path, typer.Argument(help="The kernel's output, or a folder with one for each case.")],
+    lse: shared.Lse = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Fail unless the output has the golden bits.")
+    ] = False,
+    no_recipe: shared.NoRecipe = False,
+    criteria: Annotated[str, typer.Option(help="derived, or CK's own: ck or ck-legacy.")] = "derived",
+    json: shared.Json = False,
+    report: shared.Report = None,
+    tensor: shared.Tensor = None,
+    format: shared.FileFormat = None,
+    pitch: shared.Pitch = None,
+    big_endian: shared.BigEndian = False,
+    junit: Annotated[Path | None, typer.Option(help="For a suite: write JUnit XML.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option(help="Write the JSON to a file, and print the text.")
+    ] = None,
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="For a suite: pass on a part of it.")
+    ] = False,
+    jobs: shared.Jobs = None,
+    scheduler: shared.Scheduler = None,
+) -> int:
+    """Judge a kernel's output against a golden file, or a folder of outputs against a suite."""
+    options = CheckOptions(tensor, format, pitch, big_endian, exact, not no_recipe, criteria)
+    for destination in (report, junit, json_file):
+        check_destination(destination, golden, golden / "manifest.json", output, lse)
+    if (
+        golden.is_dir()
+        or golden.suffix.lower() in (".toml", ".json")
+        or not (golden.suffix or golden.exists())
+    ):
+        from lpemu.suites.check import check_suite
+
+        _refuse("one golden file", lse=lse, report=report)
+        summary = check_suite(
+            golden, output, options, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing
+        )
+        plain, text, status = summary.to_dict(), [repr(summary)], _SUITE_EXIT_CODES[summary.status]
+        if junit is not None:
+            write_file(junit, summary.to_junit())
+    else:
+        _refuse("a suite", junit=junit, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing or None)
+        case = load(golden)
+        given = read_submission(case, output, lse, options)
+        verdict, remarks = judge_submission(case, given, options)
+        plain, text = verdict.to_dict() | {"notes": list(remarks)}, [repr(verdict), *remarks]
+        status = EXIT_CODES[verdict.status]
+        if report is not None:
+            from lpemu.cli.explain import explained, write_report
+
+            explanation = explained(case, given, options)
+            explanation.verdict = verdict
+            write_report(report, explanation, golden, output)
+        elif verdict.status == "fail":
+            text.append("`lpemu explain`, with the same files, looks for the fault.")
+    if json_file is not None:
+        write_file(json_file, f"{as_json(plain)}\n".encode())
+    say(*([as_json(plain)] if json else text))
+    return status
+
+
+def _refuse(needed: str, **given: object) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"--{name.replace('_', '-')} applies only when checking {needed}")

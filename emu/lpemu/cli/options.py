@@ -1,0 +1,78 @@
+"""Options and habits that the commands on golden files share."""
+
+import json
+import os
+import runpy
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lpemu.base.atomic import replacing
+from lpemu.cli.terminal import printable
+from lpemu.files.stored import regular_file
+
+GoldenFile = Annotated[Path, typer.Argument(metavar="GOLDEN", help="A golden file.")]
+Lse = Annotated[Path | None, typer.Option("--lse", help="The kernel's LSE, in any file form.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Report = Annotated[Path | None, typer.Option("--report", help="Write a self-contained HTML page.")]
+NoRecipe = Annotated[
+    bool, typer.Option("--no-recipe", help="Judge against the truth, allowing any sound kernel.")
+]
+Tensor = Annotated[
+    str | None, typer.Option("--tensor", help="The output's name, in a file of several tensors.")
+]
+FileFormat = Annotated[
+    str | None,
+    typer.Option("--format", help="The format of the output file's bytes, if it is not the golden file's."),
+]
+Pitch = Annotated[
+    int | None, typer.Option("--pitch", help="In a raw file, the bytes from one row to the next.")
+]
+BigEndian = Annotated[bool, typer.Option("--big-endian", help="A raw file has its high bytes first.")]
+Faults = Annotated[
+    list[Path] | None,
+    typer.Option("--faults", help="A Python file to run first, which calls lp.register_fault."),
+]
+Jobs = Annotated[
+    int | None, typer.Option("--jobs", "-j", help="Spread a suite's cases over this many processes.")
+]
+Scheduler = Annotated[
+    str | None, typer.Option("--scheduler", help="Run a suite's cases on this Dask scheduler.")
+]
+
+
+def say(*lines: object) -> None:
+    print(printable("\n".join(map(str, lines))))
+
+
+def as_json(plain: Any) -> str:
+    return json.dumps(plain, indent=1, allow_nan=False)
+
+
+def check_destination(path: Path | None, *inputs: Path | None) -> None:
+    """Refuses, before any work, a file that cannot be written or that would take the place of an input."""
+    if path is None:
+        return
+    if not path.absolute().parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path.exists() and any(other and other.exists() and os.path.samefile(path, other) for other in inputs):
+        raise ValueError(f"cannot write {path}: it is one of the inputs")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with replacing(path) as stream:
+        stream.write(content)
+    print(printable(f"lpemu: wrote {path}"), file=sys.stderr)
+
+
+def run_fault_files(paths: Iterable[Path] | None) -> None:
+    for path in paths or ():
+        try:
+            runpy.run_path(str(regular_file(path)))
+        except OSError:
+            raise
+        except Exception as error:
+            raise ValueError(f"{path} failed with {type(error).__name__}: {error}") from None

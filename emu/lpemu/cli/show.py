@@ -1,0 +1,89 @@
+"""`lpemu show`"""
+
+import re
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from lpemu.base.records import to_plain
+from lpemu.cli import options as shared
+from lpemu.cli.options import as_json, run_fault_files, say
+from lpemu.cli.saving import summary
+from lpemu.cli.terminal import print_table
+from lpemu.faults.coverage import coverage
+from lpemu.files.golden import VERSION, Golden, load
+from lpemu.files.safetensors_file import tag_for
+from lpemu.formats.arrays import Array
+from lpemu.native.float_mode import ieee_mode
+from lpemu.verdict.verdict import json_safe
+
+app = typer.Typer()
+
+
+@app.command()
+def show(
+    golden: shared.GoldenFile,
+    json: shared.Json = False,
+    brief: Annotated[
+        bool, typer.Option("--brief", help="Skip the faults, each of which costs an emulation.")
+    ] = False,
+    faults: shared.Faults = None,
+    trace: Annotated[
+        str | None,
+        typer.Option(metavar="ROW[,HEAD[,BATCH]]", help="Print one attention row's steps instead."),
+    ] = None,
+) -> None:
+    """Describe a golden file, the faults that it can catch, and what to change to catch the others."""
+    case = load(golden)
+    if trace is not None:
+        return _show_trace(case, trace, json)
+    run_fault_files(faults)
+    plain, tensors = case.contents
+    described = {name: _described(array) for name, array in tensors.items()}
+    rows = [] if brief else coverage(case.problem, case.recipe)
+    if json:
+        facts = {
+            "version": VERSION,
+            "kind": case.problem.kind,
+            "evidence": case.evidence,
+            "origin": case.origin,
+        }
+        facts |= {"digest": case.digest(), "problem": plain["problem"], "tensors": described}
+        facts |= {
+            "recipe": to_plain(case.recipe),
+            "faults": None if brief else [row._asdict() for row in rows],
+        }
+        return say(as_json(json_safe(facts)))
+    confirmed = [f"  confirmed {case.recipe.confirmed}"] if case.recipe.confirmed else []
+    say(f"{golden}: format version {VERSION}, checksum intact", *summary(case), *confirmed)
+    say(f"  digest    {case.digest()}", "")
+    print_table(
+        ("tensor", "dtype", "shape", "least", "greatest"),
+        (
+            (name, x["dtype"], x["shape"], f"{x['least']:.6g}", f"{x['greatest']:.6g}")
+            for name, x in described.items()
+        ),
+    )
+    if not brief:
+        say("", f"This case catches {sum(row.caught for row in rows)} of {len(rows)} faults.", "")
+        print_table(
+            ("fault", "outcome", "to catch it, the case needs"), sorted(rows, key=lambda row: not row.caught)
+        )
+
+
+@ieee_mode
+def _described(array: Array) -> dict[str, Any]:
+    values = array if array.dtype == np.float64 else array.astype(np.float32)
+    least, greatest = float(values.min()), float(values.max())
+    return {"dtype": tag_for(array), "shape": list(array.shape), "least": least, "greatest": greatest}
+
+
+def _show_trace(case: Golden, place: str, json: bool) -> None:
+    from lpemu.pipelines.attention.trace import trace
+
+    if json:
+        raise ValueError("--trace prints text; for its numbers, call lp.trace")
+    if not re.fullmatch(r" *\d+( *, *\d+){0,2} *", place):
+        raise ValueError(f"--trace must be ROW, ROW,HEAD or ROW,HEAD,BATCH, not {place!r}")
+    say(trace(case.problem, case.recipe, *map(int, place.split(","))))

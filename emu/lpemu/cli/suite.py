@@ -1,0 +1,40 @@
+"""`lpemu suite`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lpemu.cli import options as shared
+from lpemu.cli.options import say
+from lpemu.files.golden import canonical_json
+from lpemu.suites.manifest import MANIFEST
+from lpemu.suites.matrix import SHIPPED, Suite
+from lpemu.suites.write import write_suite
+
+app = typer.Typer()
+
+
+@app.command()
+def suite(
+    suite: Annotated[str, typer.Argument(help=f"A TOML file, or a shipped suite: {', '.join(SHIPPED)}.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder to write.")] = None,
+    jobs: shared.Jobs = None,
+    scheduler: shared.Scheduler = None,
+    force: Annotated[bool, typer.Option("--force", help="Write even the cases that are done.")] = False,
+    list_cases: Annotated[bool, typer.Option("--list", help="Print the cases, and write nothing.")] = False,
+) -> None:
+    """Write the golden files of a matrix of cases, and their manifest. Run it again to resume."""
+    cases = Suite(suite)
+    if list_cases:
+        for name, options in cases.rows():
+            say(f"{name}  {canonical_json(options)}")
+        return
+    if output is None:
+        raise ValueError("give the folder to write as -o FOLDER, or --list to see the cases")
+    result = write_suite(cases, output, jobs=jobs, scheduler=scheduler, force=force)
+    say(
+        f"{len(cases):,} cases: {result.written:,} written, {result.kept:,} already done; see {output / MANIFEST}"
+    )
+    if result.assumed:
+        say(f"  evidence  assumed for {result.assumed:,}: no silicon data backs their bits")

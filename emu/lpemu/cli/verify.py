@@ -1,0 +1,57 @@
+"""`lpemu verify`"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from lpemu.base import progress
+from lpemu.cli.options import say
+from lpemu.cli.terminal import EXIT_CODES
+from lpemu.files.golden import Golden, load
+from lpemu.formats.arrays import codes_of
+from lpemu.pipelines.emulate import emulate
+from lpemu.suites.manifest import read_manifest
+
+app = typer.Typer()
+
+
+@app.command()
+def verify(paths: Annotated[list[Path], typer.Argument(help="Golden files, or folders of suites.")]) -> int:
+    """Check each golden file's checksum, then emulate it again and compare every bit."""
+    changed = 0
+    for path in paths:
+        if not path.is_dir():
+            golden = load(path)
+            found = list(_differences(golden))
+            intact = f"ok: checksum intact, and the same bits again (evidence: {golden.evidence})"
+            say(f"{path}: {'; '.join(found) or intact}")
+            changed += bool(found)
+            continue
+        folder, _, cases = read_manifest(path)
+        same = 0
+        for done, case in enumerate(cases):
+            progress.advance("verifying cases", done, len(cases))
+            if found := list(_differences(case.load(folder))):
+                say(f"{folder / case.file}: {'; '.join(found)}")
+            same += not found
+        progress.advance("verifying cases", len(cases), len(cases))
+        say(f"{path}: {same:,} of {len(cases):,} cases ok: checksums intact, and the same bits again")
+        changed += len(cases) - same
+    return EXIT_CODES["fail" if changed else "pass"]
+
+
+def _differences(golden: Golden) -> Iterator[str]:
+    result = emulate(golden.problem, golden.recipe)
+    for name, stored, fresh in (("out", golden.out, result.out), ("lse", golden.lse, result.lse)):
+        if stored is None or fresh is None:
+            continue
+        different = codes_of(stored) != codes_of(fresh)
+        if different.any():
+            first = tuple(int(n) for n in np.unravel_index(different.argmax(), different.shape))
+            yield (
+                f"DIFFERS: {np.count_nonzero(different):,} of {different.size:,} in {name}; {name}{list(first)} "
+                f"is 0x{codes_of(stored)[first]:X} in the file and 0x{codes_of(fresh)[first]:X} in this release"
+            )

@@ -1,0 +1,114 @@
+"""What a kernel handed in for a golden file, and the verdict on it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lpemu.files.golden import Golden
+from lpemu.files.outputs import LSE_NAMES, lse_beside, read_output
+from lpemu.files.stored import PathLike
+from lpemu.formats.arrays import Array, dtype_of
+from lpemu.formats.convert import to_float32
+from lpemu.formats.record import FP32
+from lpemu.native.float_mode import ieee_mode
+from lpemu.verdict.check import check
+from lpemu.verdict.judge import Judge
+from lpemu.verdict.outputs import differing
+from lpemu.verdict.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    # How to read the output: see `read_output`.
+    tensor: str | None = None
+    file_format: str | None = None
+    pitch: int | None = None
+    big_endian: bool = False
+    # How to judge it: see `check`.
+    exact: bool = False
+    use_recipe: bool = True
+    criteria: str = "derived"
+
+    def __post_init__(self) -> None:
+        if self.exact and not (self.use_recipe and self.criteria == "derived"):
+            raise ValueError(
+                "--exact compares bits with the recipe's, so it excludes --no-recipe and --criteria"
+            )
+
+
+class Submission(NamedTuple):
+    out: Array
+    lse: Array | None
+    # Whether `out` came from text with too few digits to hold every bit.
+    coarse: bool
+    # What the reader must be told, and what may account for a failure.
+    notes: tuple[str, ...]
+    hints: tuple[str, ...]
+
+    def qualified(self, verdict: Verdict) -> Verdict:
+        return dataclasses.replace(verdict, exact=False) if self.coarse else verdict
+
+    def remarks(self, verdict: Verdict) -> tuple[str, ...]:
+        return self.notes + (self.hints if verdict.status == "fail" else ())
+
+
+def read_submission(
+    golden: Golden, path: PathLike, lse_path: PathLike | None, options: CheckOptions
+) -> Submission:
+    """An LSE that lies beside the output in one file is judged too, unless `lse_path` gives another."""
+    format = golden.problem.out_format
+    out = read_output(
+        path,
+        golden.out.shape,
+        format,
+        tensor=options.tensor,
+        file_format=options.file_format,
+        pitch=options.pitch,
+        big_endian=options.big_endian,
+        exact=options.exact,
+        near=golden.out,
+    )
+    notes, hints, lse = [], [], None
+    if out.digits is not None:
+        notes.append(
+            f"The output has {out.digits} significant digits, so its last {format} bits were not compared."
+        )
+    if out.values.dtype != dtype_of(format):
+        notes.append(f"The output holds values that {format} lacks; they were judged as they are, unrounded.")
+    if out.untyped and format.bits < 32:
+        twin = "e4m3fn for e4m3fnuz, a factor of 2" if format.bits <= 8 else "fp16 for bf16"
+        hints.append(
+            f"The file does not name its format, and was read as {format}. Rule out a mix-up ({twin})."
+        )
+    if golden.lse is None and lse_path is not None:
+        raise ValueError(f"an LSE is given, but a {golden.problem.kind} problem has none")
+    if golden.lse is not None and (lse_path is not None or lse_beside(path)):
+        lse = read_output(
+            lse_path or path,
+            golden.lse.shape,
+            FP32,
+            big_endian=options.big_endian,
+            near=golden.lse,
+            usual_names=LSE_NAMES,
+        ).values
+    return Submission(out.values, lse, out.digits is not None, tuple(notes), tuple(hints))
+
+
+@ieee_mode
+def judge_submission(
+    golden: Golden, given: Submission, options: CheckOptions
+) -> tuple[Verdict, tuple[str, ...]]:
+    """The verdict, and remarks to show with it. Bits are compared with those in the golden file."""
+    if options.criteria != "derived" or not options.use_recipe:
+        verdict = check(golden.problem, given.out, None, given.lse, criteria=options.criteria)
+        return verdict, given.remarks(verdict)
+    judge = Judge(golden.problem, golden.recipe)
+    stored = judge.arranged(to_float32(golden.out))
+    stale: tuple[str, ...] = ()
+    if differing(stored, judge.golden).any():
+        judge.golden = stored
+        stale = (
+            "This release gives other bits than the golden file holds; see `lpemu verify`, and write it again.",
+        )
+    verdict = given.qualified(judge.verdict(given.out, given.lse, options.exact))
+    return verdict, given.remarks(verdict) + stale

@@ -1,0 +1,97 @@
+"""Writes a suite's golden files and manifest. The folder itself is the only record of what is done."""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from lpemu.base import progress
+from lpemu.base.atomic import replacing
+from lpemu.files.golden import load
+from lpemu.files.stored import PathLike
+from lpemu.suites.cases import Case
+from lpemu.suites.manifest import MANIFEST, Listed, file_name, is_foreign, listed, write_manifest
+from lpemu.suites.matrix import Suite
+from lpemu.suites.workers import workers
+
+# What `replacing` leaves behind when its process is killed.
+_ABANDONED = re.compile(r"\.[\w.-]+\.[0-9a-f]{8}\.part")
+
+
+class Written(NamedTuple):
+    written: int
+    kept: int
+    # How many of the cases have the evidence "assumed".
+    assumed: int
+
+
+def write_suite(
+    suite: Suite | PathLike,
+    folder: PathLike,
+    *,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    force: bool = False,
+) -> Written:
+    """Bring the folder up to date. A file is kept if it is whole and was made from the same options and recipe.
+
+    `jobs` is a number of processes, and `scheduler` the address of a Dask cluster. The bytes depend on neither.
+    """
+    cases, folder = suite if isinstance(suite, Suite) else Suite(suite), Path(folder)
+    if is_foreign(folder / MANIFEST):
+        raise ValueError(f"{folder / MANIFEST} exists and is not a suite's; choose another folder")
+    written = assumed = 0
+
+    def stored(results: Iterator[tuple[Listed, bytes | None]]) -> Iterator[Listed]:
+        nonlocal written, assumed
+        progress.advance("writing cases", 0, len(cases))
+        for done, (entry, content) in enumerate(results, 1):
+            if content is not None:
+                with replacing(folder / entry.file) as stream:
+                    stream.write(content)
+            written, assumed = written + (content is not None), assumed + (entry.evidence == "assumed")
+            progress.advance("writing cases", done, len(cases))
+            yield entry
+
+    with workers(jobs, scheduler) as pool, _alone_in(folder), replacing(folder / MANIFEST) as manifest:
+        to_do = (case if force else _kept(case, folder) or case for case in cases)
+        write_manifest(manifest, cases.name, stored(pool.map(_made, to_do, Case)))
+    return Written(written, len(cases) - written, assumed)
+
+
+def _made(case: Case) -> tuple[Listed, bytes | None]:
+    golden = case.golden()
+    return listed(case.name, golden), b"".join(golden.parts())
+
+
+def _kept(case: Case, folder: Path) -> tuple[Listed, bytes | None] | None:
+    try:
+        golden = load(folder / file_name(case.name))
+    except (FileNotFoundError, ValueError):
+        return None
+    return (listed(case.name, golden), None) if golden.origin == case.origin else None
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Locks the folder against a second run, and clears away what a killed one left."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another `lpemu suite` is writing to {folder}") from None
+        except OSError:
+            # Some network file systems lock no folders. Each write is still atomic.
+            pass
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if _ABANDONED.fullmatch(entry.name):
+                    os.unlink(entry.path)
+        yield
+    finally:
+        os.close(descriptor)
