@@ -16,7 +16,7 @@ from lpemu.problems.result import Result
 from lpemu.verdict.outputs import same_bits
 
 # Each has a tuple FAULTS. Named mechanisms come before the faults of a whole output.
-_MODULES = ("attention", "output")
+_MODULES = ("attention", "gemm", "rope", "tensix", "strides", "output")
 _registered: dict[str, Fault] = {}
 
 

@@ -152,6 +152,27 @@ class Gemm:
         scaled: Array = values * along_k
         return scaled
 
+    def part(
+        self, rows: Array | slice, columns: Array | slice, entry: tuple[int, ...] | None = None
+    ) -> "Gemm":
+        """The problem of some rows and columns, of every batch entry or of one, under layout "rcr"."""
+
+        def chosen(array: Array, lines: Array | slice) -> Array:
+            if entry is not None:
+                array = np.broadcast_to(array, self.batch + array.shape[-2:])[entry]
+            return array if array.shape[-2] == 1 else array[..., lines, :]
+
+        fields: dict[str, Any] = {}
+        for name, (x, descale), lines in zip("ab", self.sides, (rows, columns), strict=True):
+            fields[f"{name}_descale"] = None if descale is None else chosen(descale, lines)
+            if isinstance(x, Quantized):
+                fields[name] = replace(
+                    x, codes=chosen(x.codes, lines), scales=chosen(x.scales, lines), axis=-1
+                )
+            else:
+                fields[name] = chosen(x, lines)
+        return replace(self, **fields, layout="rcr")
+
     def rows_first(self, out: Array) -> Array:
         """An output viewed as [..., M, N]. Applied to such an array, it gives the layout back."""
         return out if self.layout[2] == "r" else out.mT

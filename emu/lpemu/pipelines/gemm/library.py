@@ -46,6 +46,7 @@ CUBLAS_SM90 = GemmRecipe(
     target=TARGETS["sm90"],
     description="torch.matmul and torch._scaled_mm on Hopper; fp8 sums are promoted every 128 k",
     confirmed=_CONFIRMED,
+    may_split_otherwise=True,
     cases=(
         Case({"max_bits": 8}, {"promote_every": 128}),
         *_cublas_cases(*_UNBLOCKED, {"descales": "block", "descale_block": 128}),
@@ -56,6 +57,7 @@ CUBLAS_SM90_FAST = GemmRecipe(
     target=TARGETS["sm90"],
     description="The same with use_fast_accum=True: one chain",
     confirmed=_CONFIRMED,
+    may_split_otherwise=True,
     cases=_cublas_cases(*_UNBLOCKED),
 )
 

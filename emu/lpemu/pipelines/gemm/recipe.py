@@ -55,6 +55,8 @@ class GemmRecipe(Recipe):
     # What each split is rounded to, and what their sum is rounded to after each addition.
     split_format: SumFormat = "fp32"
     merge_format: SumFormat = "fp32"
+    # A library may choose other splits than these, rounded to a 16-bit output's format. Checks allow for that.
+    may_split_otherwise: bool = False
 
     # With A's and B's descales a and b: x·(a·b); (x·a)·b; (x·b)·a.
     descale_order: Literal["product", "a_then_b", "b_then_a"] | None = None

@@ -1,5 +1,6 @@
 """Emulates a GEMM: chains on the matrix unit, their promotion, the sum of the splits and the epilogue."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -43,10 +44,14 @@ def emulate(problem: Gemm, recipe: GemmRecipe) -> Result:
         rows, columns = (x[..., min(index, x.shape[-1] - 1), None] for x in (a_descale, b_descale))
         return rows, columns.mT
 
+    partials = itertools.chain.from_iterable(
+        products(problem, unit, a, b, np.concatenate(list(alike)), chain_count)
+        for _, alike in itertools.groupby(splits, lambda chains: chains.shape[1])
+    )
     out = None
     for chains in splits:
         total = None
-        for chain, partial in zip(chains, products(problem, unit, a, b, chains, chain_count), strict=True):
+        for chain, partial in zip(chains, partials, strict=False):
             if block:
                 total = _add_descaled(recipe, total, partial, *descales_of(chain))
             else:
@@ -126,6 +131,7 @@ def _gathered(unit: Unit, operand: Operand, k: Array, batch: tuple[int, ...]) ->
                 f"{unit.scale_block}; change k_tile or promote_every"
             )
         blocks = _blocks(k.reshape(-1, unit.scale_block), unit.scale_block, "one instruction sums", "scale")
+        blocks = blocks[: -(-flat.size // unit.scale_block)]
         scales = by_chain(np.where(blocks == PADDING, np.float32(1), scales[..., blocks]))
     return operand._replace(codes=by_chain(codes), scales=scales)
 
