@@ -151,6 +151,11 @@ def partners_of(rotated: int, pairing: Pairing) -> Array:
     return features ^ 1 if pairing == "interleaved" else (features + rotated // 2) % rotated
 
 
+def per_feature(per_pair: Array, pairing: Pairing) -> Array:
+    """Give both features of each pair their pair's entry, along the last axis."""
+    return np.tile(per_pair, 2) if pairing == "half" else np.repeat(per_pair, 2, axis=-1)
+
+
 def _tensor(what: str, given: Any, ranks: tuple[int, ...], axes: str) -> Array:
     array = np.ascontiguousarray(as_array(given, what))
     if array.ndim not in ranks or 0 in array.shape:

@@ -17,7 +17,7 @@ from lpemu.formats.arrays import Array, as_array
 from lpemu.formats.convert import cast
 from lpemu.formats.record import FormatLike, get_format
 from lpemu.native.float_mode import ieee_mode
-from lpemu.problems.rope import WIDEST_HEAD, Pairing, checked_pairing
+from lpemu.problems.rope import WIDEST_HEAD, Pairing, checked_pairing, per_feature
 
 LARGEST_ANGLE = 2**31
 _DEFAULT_THETA = 10000.0
@@ -64,11 +64,6 @@ def rope_tables(
         )
     cos, sin = (cast(table.astype(np.float32), format) for table in cos_and_sin(angles))
     return per_feature(cos, pairing), per_feature(sin, pairing)
-
-
-def per_feature(per_pair: Array, pairing: Pairing) -> Array:
-    """Give both features of each pair their pair's entry, along the last axis."""
-    return np.tile(per_pair, 2) if pairing == "half" else np.repeat(per_pair, 2, axis=-1)
 
 
 def standard_frequencies(rotated: int, theta: float) -> list[float]:

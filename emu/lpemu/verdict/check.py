@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lpemu.base.kinds import module_for
 from lpemu.native.float_mode import ieee_mode
 from lpemu.pipelines.recipes import RecipeLike
 from lpemu.verdict.ck_criteria import judge_as_ck
@@ -27,6 +28,9 @@ def check(
 
     `criteria` may instead name one of Composable Kernel's checks, "ck" or "ck-legacy", to compare with.
     """
+    if getattr(problem, "kind", None) == "tile":
+        verdict: Verdict = module_for("verdict", "tile").judge(problem, out)
+        return verdict
     if criteria != "derived":
         return judge_as_ck(problem, out, lse, criteria)
     return Judge(problem, recipe).verdict(out, lse, exact)

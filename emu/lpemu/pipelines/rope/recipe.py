@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from lpemu.pipelines.output import KernelRounding
 from lpemu.pipelines.recipe import Recipe
+from lpemu.problems.rope import Rope
 from lpemu.targets.rules import DstBits, Fidelity, TensixPhases
 from lpemu.targets.tenstorrent import tensix_rule
 from lpemu.tensix.buffers import Buffer
@@ -13,8 +14,13 @@ from lpemu.tensix.buffers import Buffer
 ROLES = {0: "x", 1: "partner", 2: "cos", 3: "signed sin", 4: "x·cos", 5: "partner·sin", 16: "output"}
 INPUTS, STAGING, OUTPUT = (0, 1, 2, 3), (4, 5), 16
 
-_GPU_FIELDS = {"fuse": "neither", "out_rounding": "nearest_even"}
-_TENSIX_FIELDS = {"fidelity": None, "dst_bits": None, "buffers": ()}
+# For each arithmetic, the fields that it has no use for, and the values that they may hold.
+_NOT_ON_GPUS: dict[str, tuple[Any, ...]] = {"fidelity": (None,), "dst_bits": (None,), "buffers": ((),)}
+_FIXED_FIELDS = {
+    "float32": _NOT_ON_GPUS,
+    "stepwise": _NOT_ON_GPUS | {"fuse": ("neither",)},
+    "tensix": {"fuse": ("neither",), "out_rounding": (None, "nearest_away")},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +35,8 @@ class RopeRecipe(Recipe):
     # For "float32", the product that is fused with the addition: x·cos, partner·sin, or that of each
     # pair's first element, as in x1·cos − x2·sin and x1·sin + x2·cos.
     fuse: Literal["neither", "cos", "sin", "first"] = "neither"
-    # On a GPU, how float32 is narrowed.
-    out_rounding: KernelRounding = "nearest_even"
+    # How float32 is narrowed. By default ties go to even; the packer of Tensix sends them away from zero.
+    out_rounding: KernelRounding | None = None
 
     # On Tensix. By default these two are the target's.
     fidelity: Fidelity | None = None
@@ -46,11 +52,8 @@ class RopeRecipe(Recipe):
                 f"arithmetic {self.arithmetic!r} does not run on target {self.target}; "
                 "wormhole and blackhole have 'tensix', and GPUs 'float32' and 'stepwise'"
             )
-        unused = _GPU_FIELDS if on_tensix else _TENSIX_FIELDS
-        for name, default in (
-            unused | ({"fuse": "neither"} if self.arithmetic == "stepwise" else {})
-        ).items():
-            if getattr(self, name) != default:
+        for name, allowed in _FIXED_FIELDS[self.arithmetic].items():
+            if getattr(self, name) not in allowed:
                 raise ValueError(f"arithmetic {self.arithmetic!r} has no use for {name}; leave it out")
         if self.buffers:
             self._check_buffers()
@@ -59,7 +62,14 @@ class RopeRecipe(Recipe):
     def rule(self) -> TensixPhases:
         return tensix_rule(self.target, self.fidelity, self.dst_bits)
 
-    def facts(self, problem: Any) -> dict[str, Any]:
+    @property
+    def rounding(self) -> KernelRounding:
+        return self.out_rounding or ("nearest_away" if self.arithmetic == "tensix" else "nearest_even")
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"out_rounding": self.rounding}
+
+    def facts(self, problem: Rope) -> dict[str, Any]:
         return {
             "format": problem.formats[0].name,
             "table_format": problem.formats[1].name,

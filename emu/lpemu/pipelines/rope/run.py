@@ -62,7 +62,7 @@ def staged_products(problem: Rope, recipe: RopeRecipe) -> tuple[Array, Array]:
             dst = multiply_in_mode(tensix_mode(recipe.rule), a, b)
             product = _cut(pack(dst, formats[index]), _unpacked_bits(recipe, formats))
         elif recipe.arithmetic == "stepwise":
-            product = round_output(a * b, problem.working_format, recipe.out_rounding)
+            product = round_output(a * b, problem.working_format, recipe.rounding)
         else:
             fused = (recipe.fuse != "neither") & (_fuses_sin(problem, recipe) == (index == STAGING[1]))
             product = np.where(fused, a.astype(np.float64) * b, a * b)
@@ -122,14 +122,14 @@ def _on_gpu(problem: Rope, recipe: RopeRecipe, pairs: Pairs) -> Result:
     rotation, step = _rotation(problem, [x, x, cos, sin], pairs), problem.working_format
     stepwise = recipe.arithmetic == "stepwise" and step != FP32
     fusion = recipe.fuse != "neither", _by_feature(_fuses_sin(problem, recipe))
-    steps = stepwise, codec_for(step), ROUNDINGS.index(recipe.out_rounding)
+    steps = stepwise, codec_for(step), ROUNDINGS.index(recipe.rounding)
     work = problem.x.size * _GPU_WORK
     _ON_GPU.run(lambda: OnGpu(rotation, _rows(problem), *fusion, *steps), problem.tokens, work, "rotating")
     total = rotation.out
     if stepwise and problem.out_format != step:
-        total = to_float32(round_output(total, step, recipe.out_rounding))
-    out = round_output(total, problem.out_format, recipe.out_rounding)
-    return Result(out, None, rotation.out, recipe.evidence)
+        total = to_float32(round_output(total, step, recipe.rounding))
+    out = round_output(total, problem.out_format, recipe.rounding)
+    return Result(out, None, total, recipe.evidence)
 
 
 def _written(array: Array, format: DataFormat, kept: int) -> Source:
