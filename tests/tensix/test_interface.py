@@ -43,6 +43,17 @@ def test_a_transposed_gemm_keeps_the_left_matrix_in_src_b():
     assert (result.out != lp.matmul(b.T, a.T, target="blackhole-lofi")).any()
 
 
+def test_a_gemm_packs_its_output():
+    a, b = lp.cast(np.random.default_rng(0).standard_normal((2, 64, 64)), "bf16")
+    dst, result = lp.matmul(a, b, target="wormhole"), lp.emulate(lp.Gemm(a, b, "bf16"), "wormhole")
+    assert_same(result.out, tensix.pack(dst))
+    assert (result.out != dst.astype(BF16)).any()
+    assert (result.evidence, lp.emulate(lp.Gemm(a, b, "fp16"), "wormhole").evidence) == (
+        "simulator",
+        "assumed",
+    )
+
+
 def test_packing_to_float32_copies_a_wide_dst_and_packs_a_narrow_one():
     words = [0x7FC00000, 0x80000000, 0x00010000, 0x3F810000]
     assert_same(tensix.pack(from_bits(words, 32), "Float32"), words)

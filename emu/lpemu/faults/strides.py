@@ -27,6 +27,7 @@ def faulty_transfers(transfer: Transfer) -> Iterator[tuple[str, Transfer]]:
     """The transfer with a count of elements where bytes belong."""
     access, element = transfer.access, transfer.access.element
     holder: Any = access if isinstance(access, Strided) else access.index
+    changes: dict[str, Any]
     if element.bits == 8:
         return
     if isinstance(holder, ByteOffsets | ElementOffsets):
@@ -58,7 +59,8 @@ def _misread(tensor: Array | Quantized, row_axis: int, tile_rows: int | None) ->
     stored = pack(array, format) if format.bits == 4 else np.ascontiguousarray(array).view(np.uint8)
     row_bytes, columns = stored.shape[-1], array.shape[-1]
     # Rows are numbered as they lie in memory.
-    numbers = astray = np.arange(array.size // columns).reshape(array.shape[:-1])
+    numbers: Array = np.arange(array.size // columns).reshape(array.shape[:-1])
+    astray = numbers
     if tile_rows is not None:
         within = np.indices(numbers.shape, sparse=True)[row_axis] % tile_rows
         astray = within * (numbers.strides[row_axis] // numbers.itemsize)

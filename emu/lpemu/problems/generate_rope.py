@@ -1,7 +1,5 @@
 """RoPE problems from a seed, with the same bits on every machine."""
 
-from typing import Any
-
 import numpy as np
 
 from lpemu.base.checks import whole_number
@@ -20,18 +18,24 @@ def random_rope(
     heads: int = 2,
     head_dim: int = 128,
     format: FormatLike = "bf16",
-    **options: Any,
+    rotated: int | None = None,
+    first_position: int = 0,
+    theta: float | None = None,
+    pairing: Pairing = "half",
+    table_format: FormatLike | None = None,
+    out_format: FormatLike | None = None,
 ) -> Rope:
-    """Nearly normal activations [tokens, heads·head_dim]. The options are those of `with_tables`."""
+    """Nearly normal activations [tokens, heads·head_dim]. `with_tables` says what the rest means."""
     width = whole_number("heads", heads, 1) * whole_number("head_dim", head_dim, 2, WIDEST_HEAD)
     x = Stream(seed, "x").bell((whole_number("tokens", tokens, 1), width))
-    return with_tables(cast(x, format), head_dim, **options)
+    return with_tables(
+        cast(x, format), head_dim, rotated, first_position, theta, pairing, table_format, out_format
+    )
 
 
 def with_tables(
     x: Array,
     head_dim: int,
-    *,
     rotated: int | None = None,
     first_position: int = 0,
     theta: float | None = None,

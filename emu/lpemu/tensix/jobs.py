@@ -26,7 +26,7 @@ class Elementwise(NamedTuple):
     operation: int
     mode: TensixMode
     first_phase: int
-    count: int
+    size: int
     a: Values
     b: Values
     # Whether `dst` holds values to add to.
@@ -35,7 +35,7 @@ class Elementwise(NamedTuple):
 
 
 class Packing(NamedTuple):
-    count: int
+    size: int
     dst: Values
     dst_bits: int
     width: int

@@ -38,7 +38,7 @@ def _write(values: Values, place: int, bits: Block, count: int) -> None:
 
 def elementwise(job: Elementwise, start: int, stop: int) -> None:
     for place in range(start * LANES, stop * LANES, LANES):
-        count = min(job.count - place, LANES)
+        count = min(job.size - place, LANES)
         a, b = _read(job.a, place, count), _read(job.b, place, count)
         dst = _read(job.dst, place, count) if job.accumulates else full(0, i32, 1)
         if job.operation != MULTIPLY:
@@ -52,7 +52,7 @@ def elementwise(job: Elementwise, start: int, stop: int) -> None:
 
 def pack(job: Packing, start: int, stop: int) -> None:
     for place in range(start * LANES, stop * LANES, LANES):
-        count = min(job.count - place, LANES)
+        count = min(job.size - place, LANES)
         _write(job.out, place, in_buffer(_read(job.dst, place, count), job.width, job.dst_bits), count)
 
 

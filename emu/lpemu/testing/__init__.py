@@ -8,6 +8,8 @@ _EXPORTS = {
     "lpemu.testing.values": "numbers number_arrays tensors block_scaled lengths",
     "lpemu.testing.attention": "AttentionLimits attention_problems masks",
     "lpemu.testing.gemm": "GemmLimits gemm_problems",
+    "lpemu.testing.rope": "RopeLimits rope_problems",
+    "lpemu.testing.tiles": "tile_transfers",
     "lpemu.testing.decorator": "fuzz",
     "lpemu.testing.fuzzer": "Fuzzer",
     "lpemu.testing.dispatcher": "DispatcherGemm",

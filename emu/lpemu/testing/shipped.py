@@ -4,11 +4,13 @@ from typing import Any
 
 from lpemu.kernels.attention import GROUP, KEYS, MOST_DIM, ROWS, AttentionKernel
 from lpemu.kernels.gemm import GemmKernel
+from lpemu.kernels.rope import RopeKernel
 from lpemu.testing.attention import AttentionLimits
 from lpemu.testing.gemm import GemmLimits
+from lpemu.testing.rope import RopeLimits
 
 
-def _output_names(kernel: AttentionKernel | GemmKernel) -> tuple[str, ...]:
+def _output_names(kernel: AttentionKernel | GemmKernel | RopeKernel) -> tuple[str, ...]:
     return tuple(format.name for format in kernel.output_formats)
 
 
@@ -49,11 +51,27 @@ def _gemm_limits(kernel: GemmKernel) -> GemmLimits:
     )
 
 
-def limits_of(kernel: AttentionKernel | GemmKernel) -> AttentionLimits | GemmLimits:
+def _rope_limits(kernel: RopeKernel) -> RopeLimits:
+    names = _output_names(kernel)
+    return RopeLimits(
+        formats=("bf16", *names),
+        table_formats=names[:3],
+        out_formats=("bf16", *names),
+        dims=(64, 128, 96, 7),
+        pairings=("half", "interleaved"),
+        partial=True,
+        rotated_multiple=2,
+        specials=True,
+    )
+
+
+def limits_of(kernel: AttentionKernel | GemmKernel | RopeKernel) -> AttentionLimits | GemmLimits | RopeLimits:
+    if isinstance(kernel, RopeKernel):
+        return _rope_limits(kernel)
     return _attention_limits(kernel) if isinstance(kernel, AttentionKernel) else _gemm_limits(kernel)
 
 
-def comparison_for(kernel: AttentionKernel | GemmKernel) -> dict[str, Any]:
+def comparison_for(kernel: AttentionKernel | GemmKernel | RopeKernel) -> dict[str, Any]:
     """A Fuzzer's arguments. Every bit must match, except on AMD GPUs, where no run has shown that it can."""
     exact = kernel.backend != "amd"
     return {"recipe": kernel.recipe, "exact": exact, "exact_lse": exact}

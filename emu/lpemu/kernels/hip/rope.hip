@@ -28,11 +28,13 @@ KERNEL(rope, THREADS, const void* x, const void* cosines, const void* sines, voi
       store_output(out, start + j, load_input(x, start + j, shape.x_format), shape.out_format);
     return;
   }
-  int first = shape.interleaved ? 2 * pair : pair, second = first + (shape.interleaved ? 1 : shape.rotated / 2);
+  bool neighbours = shape.interleaved;
+  int first = neighbours ? 2 * pair : pair, second = first + (neighbours ? 1 : shape.rotated / 2);
   float x1 = load_input(x, start + first, shape.x_format), x2 = load_input(x, start + second, shape.x_format);
   i64 row = i64(token) * shape.rotated;
-  float cos1 = load_input(cosines, row + first, shape.table_format), sin1 = load_input(sines, row + first, shape.table_format);
-  float cos2 = load_input(cosines, row + second, shape.table_format), sin2 = load_input(sines, row + second, shape.table_format);
+  int format = shape.table_format;
+  float cos1 = load_input(cosines, row + first, format), sin1 = load_input(sines, row + first, format);
+  float cos2 = load_input(cosines, row + second, format), sin2 = load_input(sines, row + second, format);
   store_output(out, start + first, fused(x1, cos1, x2 * -sin1), shape.out_format);
   store_output(out, start + second, fused(x1, sin2, x2 * cos2), shape.out_format);
 }

@@ -121,10 +121,12 @@ def _on_gpu(problem: Rope, recipe: RopeRecipe, pairs: Pairs) -> Result:
     )
     rotation, step = _rotation(problem, [x, x, cos, sin], pairs), problem.working_format
     stepwise = recipe.arithmetic == "stepwise" and step != FP32
-    fusion = recipe.fuse != "neither", _by_feature(_fuses_sin(problem, recipe))
+    fused, fuses_sin = recipe.fuse != "neither", _by_feature(_fuses_sin(problem, recipe))
     steps = stepwise, codec_for(step), ROUNDINGS.index(recipe.rounding)
     work = problem.x.size * _GPU_WORK
-    _ON_GPU.run(lambda: OnGpu(rotation, _rows(problem), *fusion, *steps), problem.tokens, work, "rotating")
+    _ON_GPU.run(
+        lambda: OnGpu(rotation, _rows(problem), fused, fuses_sin, *steps), problem.tokens, work, "rotating"
+    )
     total = rotation.out
     if stepwise and problem.out_format != step:
         total = to_float32(round_output(total, step, recipe.rounding))

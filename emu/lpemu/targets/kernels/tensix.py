@@ -57,11 +57,11 @@ _ZERO_FIELD = -1000
 
 
 class Parts(NamedTuple):
-    """`count` high parts and then as many low ones, as float64, and the operands' exponent fields."""
+    """`size` high parts and then as many low ones, as float64, and the operands' exponent fields."""
 
     values: Pointer
     fields: Pointer
-    count: int
+    size: int
 
 
 @compiled
@@ -79,7 +79,7 @@ def _split(x: Block, is_src_a: bool, parts: Parts, place: int) -> None:
         else:
             part, last_place = src_b_part(significand, low), field - (133 + 7 * low)
         value = convert(signed(part, bits), f64) * wide_power_of_two(last_place)
-        store(parts.values, low * parts.count + place, value * (1 + HAIR if is_src_a else 1.0))
+        store(parts.values, low * parts.size + place, value * (1 + HAIR if is_src_a else 1.0))
     store(parts.fields, place, where(field == 0, _ZERO_FIELD, field))
 
 
@@ -115,8 +115,8 @@ def _multiply_rows(
             )
         for phase in range(mode.phases):
             row_low, lane_low = (phase & 1, phase >> 1) if product.lanes_are_a else (phase >> 1, phase & 1)
-            row_parts = pointer_to(rows.values, row_low * rows.count + row * depth, f64)
-            lane_parts = pointer_to(lanes.values, lane_low * lanes.count, f64)
+            row_parts = pointer_to(rows.values, row_low * rows.size + row * depth, f64)
+            lane_parts = pointer_to(lanes.values, lane_low * lanes.size, f64)
             for half in range(_K_TILE // _INSTRUCTION):
                 k, drop = tile + half * _INSTRUCTION, phase_drop(phase)
                 first = maximum(load_rows(exponents, 2 * half * block, LANES, _ROWS) - drop, 0)
@@ -135,7 +135,7 @@ def multiply(product: Product, start: int, stop: int) -> None:
     """The left matrix, which other units call A, goes to SrcB."""
     depth = product.depth
     lanes = _parts_at(product.scratch, LANES * depth)
-    exponents = pointer_to(lanes.fields, lanes.count, i32)
+    exponents = pointer_to(lanes.fields, lanes.size, i32)
     rows = _parts_at(
         pointer_to(exponents, _K_TILE // _GROUP * _ROWS * LANES, f64), min(_BAND, product.row_count) * depth
     )
