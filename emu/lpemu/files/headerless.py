@@ -53,7 +53,7 @@ def _why_size_differs(size: int, rows: int, columns: int, step: int) -> str:
 
 
 def read_text(path: Path, shape: tuple[int, ...]) -> Array:
-    """float64 values in storage order, apart by white space, as CK's and numpy's `savetxt` write them."""
+    """float64 values in storage order, apart by white space or commas, as CK's and numpy's `savetxt` write them."""
     count = math.prod(shape)
     if path.stat().st_size > (count + 100) * _MOST_BYTES_PER_NUMBER:
         raise ValueError(
@@ -65,28 +65,33 @@ def read_text(path: Path, shape: tuple[int, ...]) -> Array:
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text; save it as that, or name a file of raw bytes .bin") from None
     if values.size != count:
-        raise ValueError(f"it lists {values.size} numbers, but {list(shape)} has {count}")
+        hint = "; commas part numbers, so the decimal mark must be a point" if values.size > count else ""
+        raise ValueError(f"it lists {values.size} numbers, but {list(shape)} has {count}{hint}")
     return values.reshape(shape)
 
 
 def _numbers(lines: Iterable[str]) -> Iterator[float]:
     for number, line in enumerate(lines, 1):
-        for word in line.partition("#")[0].split():
+        for word in line.partition("#")[0].replace(",", " ").split():
             try:
                 yield float(word)
             except ValueError:
                 raise ValueError(
                     f"line {number} has {word[:40]!r}, which is not a number; "
-                    "write numbers such as -1.5e-3 with white space between them, and start other lines with #"
+                    "write numbers such as -1.5e-3 with spaces or commas between them, and start other lines with #"
                 ) from None
 
 
 def printed_digits(values: Array) -> int:
     """The significant digits of a dump that gave these values, taken as no fewer than six."""
+    return next((n for n in range(USUAL_DIGITS, FULL_DIGITS) if printed_as(values, f".{n}g")), FULL_DIGITS)
+
+
+def printed_as(values: Array, pattern: str) -> bool:
+    """Whether a sample of the values loses nothing when printed like this."""
     finite = values[np.isfinite(values) & (values != 0)]
     sample = finite[:: max(1, finite.size // _VALUES_SAMPLED_FOR_DIGITS)].tolist()
-    coarse = range(USUAL_DIGITS, FULL_DIGITS)
-    return next((n for n in coarse if all(float(f"{x:.{n}g}") == x for x in sample)), FULL_DIGITS)
+    return all(float(format(x, pattern)) == x for x in sample)
 
 
 def half_last_digit(values: Array, digits: int) -> Array:

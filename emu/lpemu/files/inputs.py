@@ -12,7 +12,7 @@ from lpemu.base import progress
 from lpemu.base.checks import unknown
 from lpemu.files.forms import FORM_OF_SUFFIX, choose, form_of, list_tensors, reading
 from lpemu.files.headerless import read_raw, read_text
-from lpemu.files.outputs import from_codes, from_text
+from lpemu.files.outputs import check_order, from_codes, from_text
 from lpemu.files.stored import PathLike, Stored, claimed_shape, regular_file
 from lpemu.formats.arrays import Array, codes_of
 from lpemu.formats.record import FP32, Format, FormatLike, get_format
@@ -136,6 +136,7 @@ def _read(name: str, stored: Stored | None, source: Source, usual_format: Format
     if source.pitch is not None and (stored is not None or is_text):
         raise ValueError("a pitch applies to raw bytes alone")
     if stored is not None:
+        check_order(stored.shape, source.shape or stored.shape)
         array = stored.read().reshape(source.shape or stored.shape)
     elif source.shape is None or (format is None and not is_text):
         raise ValueError(

@@ -24,7 +24,10 @@ _LOST_TYPES: dict[str, np.dtype[Any]] = {"V2": dtype_of(BF16), "f1": dtype_of(E5
 
 
 def list_npy(path: Path) -> dict[str, Stored]:
-    return {path.stem: _stored(functools.partial(path.open, "rb"), path.stat().st_size, "its array")}
+    with path.open("rb") as stream:
+        return {
+            path.stem: _stored(lambda: path.open("rb"), path.stat().st_size, "its array", _header(stream))
+        }
 
 
 def list_npz(path: Path) -> dict[str, Stored]:
@@ -63,11 +66,8 @@ def _stored(
     opened: Callable[[], AbstractContextManager[IO[bytes]]],
     size: int,
     what: str,
-    header: dict[str, Any] | None = None,
+    header: dict[str, Any],
 ) -> Stored:
-    if header is None:
-        with opened() as stream:
-            header = _header(stream)
     shape, described = claimed_shape(header["shape"], what), str(header["descr"])
 
     def read() -> Array:

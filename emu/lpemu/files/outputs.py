@@ -8,7 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lpemu.files.forms import choose, form_of, list_tensors, named_like, reading
-from lpemu.files.headerless import FULL_DIGITS, half_last_digit, printed_digits, read_raw, read_text
+from lpemu.files.headerless import (
+    FULL_DIGITS,
+    half_last_digit,
+    printed_as,
+    printed_digits,
+    read_raw,
+    read_text,
+)
 from lpemu.files.stored import PathLike, Stored, regular_file
 from lpemu.formats.arrays import Array, codes_of, dtype_of, format_of
 from lpemu.formats.convert import cast, checked_codes, decode, to_float32
@@ -86,13 +93,17 @@ def from_codes(codes: Array, format: Format) -> Array:
 def from_text(values: Array, format: Format, exact: bool = False, near: Array | None = None) -> Reading:
     digits = printed_digits(values)
     slack = half_last_digit(values, digits)
-    if format.mantissa_bits <= _MOST_BITS_IN_SIX_DIGITS or digits == FULL_DIGITS:
-        return Reading(_narrowed(values, format, slack))
-    if exact:
+    narrow = _narrowed(values, format, slack)
+    recovered = format.mantissa_bits <= _MOST_BITS_IN_SIX_DIGITS and narrow.dtype == dtype_of(format)
+    too_few = format.mantissa_bits > _MOST_BITS_IN_SIX_DIGITS and digits < FULL_DIGITS
+    if exact and not recovered and (too_few or printed_as(values, ".5g") or printed_as(values, ".6f")):
+        printed = f"{digits} significant digits" if too_few else "at most 5 digits or 6 decimal places"
         raise ValueError(
-            f"its numbers have {digits} significant digits, too few to compare {format} bits; "
-            f"print {FULL_DIGITS} (%.{FULL_DIGITS}g), or write raw bytes"
+            f"its numbers have {printed}, too few to compare {format} bits; "
+            f"print {FULL_DIGITS} digits (%.{FULL_DIGITS}g), or write raw bytes"
         )
+    if not too_few:
+        return Reading(narrow)
     if near is not None:
         moved = np.clip(to_float32(near), values - slack, values + slack)
         values = np.where(np.isnan(moved), values, moved)
@@ -103,23 +114,31 @@ def _fitted(stored: Stored, shape: tuple[int, ...], format: Format) -> Array:
     """The tensor in the expected shape. Integers may be the codes, their bytes, or packed codes."""
     row_bytes = packed_size(shape[-1], format) if format.bits < 8 else shape[-1] * format.code_bytes
     byte_shape = (*shape[:-1], row_bytes)
-    if _same_order(stored.shape, shape):
-        array = stored.read()
-        if array.dtype.kind in "iub" and (array.dtype == bool or array.itemsize != format.code_bytes):
-            raise ValueError(
-                f"it holds {array.dtype}, which is neither floats nor the {8 * format.code_bytes}-bit codes of {format}"
-            )
-        return array.reshape(shape)
-    if _same_order(stored.shape, byte_shape) and (data := stored.read()).dtype == np.uint8:
+    may_be_bytes = not _same_order(stored.shape, shape) and _same_order(stored.shape, byte_shape)
+    if may_be_bytes and (data := stored.read()).dtype == np.uint8:
         rows = np.ascontiguousarray(data).reshape(byte_shape)
         return (
             unpack(rows, format, count=shape[-1]) if format.bits < 8 else rows.view(f"<u{format.code_bytes}")
         )
-    reordered = math.prod(stored.shape) == math.prod(shape)
-    cause = (
-        "its axes are in another order or layout" if reordered else "it belongs to another case, or is padded"
-    )
-    raise ValueError(f"it has shape {list(stored.shape)}, but {list(shape)} is expected: {cause}")
+    check_order(stored.shape, shape)
+    array = stored.read()
+    if array.dtype.kind in "iub" and (array.dtype == bool or array.itemsize != format.code_bytes):
+        width = 8 * format.code_bytes
+        raise ValueError(
+            f"it holds {array.dtype}, which is neither floats nor the {width}-bit codes of {format}"
+        )
+    return array.reshape(shape)
+
+
+def check_order(found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if not _same_order(found, expected):
+        reordered = math.prod(found) == math.prod(expected)
+        cause = (
+            "its axes are in another order or layout"
+            if reordered
+            else "it belongs to another case, or is padded"
+        )
+        raise ValueError(f"it has shape {list(found)}, but {list(expected)} is expected: {cause}")
 
 
 def _same_order(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
@@ -132,8 +151,9 @@ def _in_format(array: Array, format: Format) -> Array:
     if array.dtype == dtype_of(format):
         return array
     if array.dtype != np.float64 and (found := format_of(array)).bits <= format.bits:
-        twins = found.bits == 8 and found.name.removesuffix("uz") == format.name.removesuffix("uz")
-        siblings = twins or {found.name, format.name} == {"e5m2", "e5m2fnuz"}
+        siblings = found.name.removesuffix("uz").removesuffix("fn") == format.name.removesuffix(
+            "uz"
+        ).removesuffix("fn")
         raise ValueError(
             f"it holds {found}, but {format} is expected"
             + (", and the same byte differs by a factor of 2 between them" if siblings else "")

@@ -95,7 +95,7 @@ def read_header(path: Path) -> Header:
     try:
         header = json.loads(text)
         metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
-        claims = {
+        claims: dict[str, Any] = {
             name: (str(x["dtype"]), x["shape"], *map(int, x["data_offsets"])) for name, x in header.items()
         }
         entries = {name: Entry(*claim) for name, claim in claims.items()}

@@ -34,7 +34,7 @@ def list_torch(path: Path) -> dict[str, Stored]:
     level: dict[str, Any] = {"": saved}
     found, seen = {}, set()
     for _ in range(_DEEPEST_NESTING):
-        deeper = {}
+        deeper: dict[str, Any] = {}
         for name, value in level.items():
             if isinstance(value, torch.Tensor):
                 found[name or path.stem] = _stored(name, value, torch)

@@ -177,7 +177,7 @@ def _canonical(words: Array, bits: int) -> Array:
 
 
 def _spread(fractions: Array, low: float, high: float) -> Array:
-    return fractions * (np.float32(high) - np.float32(low)) + np.float32(low)
+    return np.asarray(fractions * (np.float32(high) - np.float32(low)) + np.float32(low))
 
 
 def _round_half_away(values: Array) -> Array:

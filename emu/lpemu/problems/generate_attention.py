@@ -100,8 +100,11 @@ def random_attention(
     for name, shape in shapes.items():
         checked_shape(name, shape)
     # Untouched zeros cost no memory, and let the problem check its own geometry before anything is drawn.
+    q, k, v = (np.zeros(_in_layout(shape, layout), np.float16) for shape in shapes.values())
     outline = Attention(
-        *(np.zeros(_in_layout(shape, layout), np.float16) for shape in shapes.values()),
+        q,
+        k,
+        v,
         scale=scale,
         mask=mask,
         q_block=q_block,
@@ -115,7 +118,7 @@ def random_attention(
         q_padded_lengths=q_padded_lengths,
         kv_padded_lengths=kv_padded_lengths,
     )
-    drawn = sensitive_bias(seed, outline, bias, format) | {"out_format": out_format}
+    drawn: dict[str, Any] = sensitive_bias(seed, outline, bias, format) | {"out_format": out_format}
     for name in "qkv":
         drawn[name], drawn[f"{name}_descale"] = _draw(seed, name, outline, format, descales, v_powers_of_two)
     drawn["sink"] = sensitive_sink(seed, outline) if sink is True else None if sink is False else sink

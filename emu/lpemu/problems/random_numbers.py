@@ -78,7 +78,7 @@ def portable_cos(x: Array) -> Array:
     """cos x in float64 for |x| up to 2^32, within 10^−12."""
     turns = np.rint(np.asarray(x, np.float64) / math.tau)
     angle = x - turns * _TURN[0] - turns * _TURN[1]
-    square, series = angle * angle, 1.0
+    square, series = angle * angle, np.ones(())
     for even in range(30, 0, -2):
         series = 1 - series * square / (even * (even - 1))
     return np.asarray(series)

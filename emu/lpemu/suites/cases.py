@@ -10,6 +10,8 @@ from typing import Any
 from lpemu.base.kinds import module_for
 from lpemu.files.golden import Golden, canonical_json, make_golden
 from lpemu.pipelines.recipe import Recipe
+from lpemu.problems.generate_rope import with_tables
+from lpemu.suites import attention
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +35,18 @@ class Case:
             if self.recipe.family != "attention":
                 return make_golden(_generator(self.recipe.family)(**self.options), self.recipe, self.origin)
             options = self.options if self.inputs is None else self.options | {"inputs": self.inputs}
-            return make_golden(*module_for("suites", "attention").build(options, self.recipe), self.origin)
+            problem, recipe = attention.build(options, self.recipe)
+            return make_golden(problem, recipe, self.origin)
 
 
 def keywords(kind: str) -> tuple[str, ...]:
     """The options that a case of this kind takes."""
     if kind == "attention":
-        return tuple(module_for("suites", kind).KEYWORDS)
-    return tuple(inspect.signature(_generator(kind)).parameters)
+        return attention.KEYWORDS
+    # RoPE's generator hands its other keywords to the function that makes its tables.
+    functions = [_generator(kind), *([with_tables] if kind == "rope" else [])]
+    parameters = (x for function in functions for x in inspect.signature(function).parameters.values())
+    return ("seed", *(x.name for x in parameters if x.kind == x.KEYWORD_ONLY))
 
 
 def short_digest(text: str) -> str:

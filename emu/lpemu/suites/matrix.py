@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lpemu.base.checks import unknown, whole_number
-from lpemu.base.kinds import module_for
 from lpemu.base.records import to_plain
 from lpemu.files.fields import store
 from lpemu.files.golden import canonical_json, tensors_digest
@@ -20,6 +19,7 @@ from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array
 from lpemu.pipelines.recipe import Recipe
 from lpemu.pipelines.recipes import get_recipe
+from lpemu.suites.attention import read_case_inputs
 from lpemu.suites.cases import Case, keywords, naming, short_digest
 
 MOST_CASES = 1_000_000
@@ -68,7 +68,7 @@ class Suite:
 
     def __iter__(self) -> Iterator[Case]:
         for name, options in self.rows():
-            recipe, fingerprint = self._recipe(options.pop("recipe"))
+            recipe, fingerprint = self._recipe(options.pop("recipe"), options.pop("target", None))
             inputs = None
             if "inputs" in options:
                 with naming(name):
@@ -147,21 +147,27 @@ class Suite:
                     raise ValueError(
                         'it needs a recipe, such as recipe = "ck-gfx1250" at the top of the file'
                     )
-                kind = self._recipe(options.pop("recipe"))[0].family
+                kind = self._recipe(options.pop("recipe"), options.pop("target", None))[0].family
                 for key in options:
                     if key not in known(kind):
                         raise unknown(f"option for {kind}", key, known(kind))
             yield name
 
-    def _find_recipe(self, name: str) -> tuple[Recipe, str]:
-        recipe = get_recipe(self.path.parent / name if name.lower().endswith(".toml") else name)
+    def _find_recipe(self, name: str, target: str | None) -> tuple[Recipe, str]:
+        recipe = get_recipe(self._beside(name))
+        recipe = recipe if target is None else recipe.replace(target=self._beside(target))
         return recipe, short_digest(canonical_json(to_plain(recipe)))
+
+    def _beside(self, name: str) -> str | Path:
+        """A recipe's or target's file is named relative to the suite's."""
+        is_file = isinstance(name, str) and Path(name).suffix and os.path.isfile(self.path.parent / name)
+        return self.path.parent / name if is_file else name
 
     def _read_inputs(
         self, files: tuple[str, ...], reading: Any, recipe: Recipe
     ) -> tuple[dict[str, Any], str]:
         sources = [parse_source(file, self.path.parent) for file in files]
-        inputs = module_for("suites", recipe.family).read_case_inputs(sources, dict(reading), recipe)
+        inputs = read_case_inputs(sources, dict(reading), recipe)
         tensors: dict[str, Array] = {}
         plain = {name: store(name, value, tensors) for name, value in inputs.items()}
         return inputs, canonical_json(plain) + tensors_digest(tensors)

@@ -32,7 +32,8 @@ _SECONDS_TO_CONNECT = 10
 class Workers(NamedTuple):
     # Takes a function and its argument, and gives a future. None runs each job in this thread.
     submit: Callable[..., Any] | None = None
-    count: Callable[[], int] = int
+    # How many there are now.
+    size: Callable[[], int] = lambda: 0
 
     def map(self, function: Callable[[J], R], jobs: Iterable[J | R], job_type: type[J]) -> Iterator[R]:
         """Results in the order of `jobs`. An item that is no `job_type` is a result already, and keeps its place."""
@@ -44,7 +45,7 @@ class Workers(NamedTuple):
                 waiting.append(functools.partial(function, job))
             else:
                 waiting.append(self.submit(function, job).result)
-            while len(waiting) > _JOBS_AHEAD_PER_WORKER * self.count():
+            while len(waiting) > _JOBS_AHEAD_PER_WORKER * self.size():
                 yield waiting.popleft()()
         while waiting:
             yield waiting.popleft()()
