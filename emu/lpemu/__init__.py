@@ -27,7 +27,6 @@ _EXPORTS = {
     "problems.gemm": "Gemm",
     "problems.rope": "Rope",
     "problems.rope_tables": "rope_tables",
-    "problems.gemm_inputs": "gemm_inputs",
     "problems.capture": "capture",
     "problems.generate_attention": "random_attention quantize_attention",
     "truth.answer": "truth",

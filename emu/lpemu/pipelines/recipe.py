@@ -44,7 +44,7 @@ def _meets(facts: dict[str, Any], condition: str, wanted: Any) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How a kernel computes. A field left as None is filled by the first of `cases` that sets it."""
+    """How a kernel computes. A field left at its default is filled by the first of `cases` that sets it."""
 
     # The kind of problem that it computes.
     family: ClassVar[str]
@@ -62,6 +62,8 @@ class Recipe:
         check_fields(self, "recipe")
         for case in self.cases:
             self._check_names(case.then)
+            if case.then.keys() & {"target", "cases"}:
+                raise ValueError("a recipe's case cannot set its target or its cases")
 
     def __str__(self) -> str:
         return self.name
@@ -89,7 +91,7 @@ class Recipe:
             chosen = self.defaults()
             for case, holds in reversed(list(zip(self.cases, holding, strict=True))):
                 chosen |= case.then if holds else {}
-            unset = {name: value for name, value in chosen.items() if getattr(self, name) is None}
+            unset = {name: x for name, x in chosen.items() if getattr(self, name) == getattr(type(self), name)}
             self._resolutions[holding] = (
                 dataclasses.replace(self, cases=(), **unset) if unset or self.cases else self
             )

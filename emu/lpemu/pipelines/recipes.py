@@ -39,13 +39,17 @@ def get_recipe(recipe: RecipeLike) -> Recipe:
     text = os.fspath(recipe)
     if text.lower().endswith(".toml"):
         return read_recipe(Path(text))
-    for library in map(_library, KINDS):
+    return _described("recipe", text, "or the path of a .toml file")
+
+
+def _described(what: str, text: object, *other_choices: str) -> Recipe:
+    for library in map(_library, KINDS) if isinstance(text, str) else ():
         found: Recipe | None = library.RECIPES.get(text)
         if found is None and hasattr(library, "recipe_from_text"):
             found = library.recipe_from_text(text)
         if found is not None:
             return found
-    raise unknown("recipe", text, [*named_recipes(), "or the path of a .toml file"])
+    raise unknown(what, text, [*named_recipes(), "for a GEMM a target or a CK kernel's name", *other_choices])
 
 
 def recipe_for(problem: Any, recipe: RecipeLike) -> Recipe:
@@ -67,18 +71,25 @@ def recipe_from_plain(plain: dict[str, Any]) -> Recipe:
 
 
 def read_recipe(path: Path) -> Recipe:
-    """Read `base = "a recipe's name"`, or `family` and `target`, followed by any of the record's fields."""
+    """Read `base = "a recipe's name"`, or `family` and `target`, followed by any of the record's fields.
+
+    The file's own cases come before those of its base.
+    """
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise ValueError(f"it is larger than {_LARGEST_FILE} bytes")
-        fields = {"name": path.stem, "evidence": "assumed", "confirmed": "", "description": ""}
+        if path.stat().st_size > _LARGEST_FILE or not path.is_file():
+            raise ValueError(f"it must be a regular file of at most {_LARGEST_FILE} bytes")
+        fields: dict[str, Any] = {
+            "name": path.stem,
+            "evidence": "assumed",
+            "confirmed": "",
+            "description": "",
+        }
         fields |= tomllib.loads(path.read_text(encoding="utf-8-sig"))
         plain: dict[str, Any] = {}
         if "base" in fields:
-            base, named = fields.pop("base"), named_recipes()
-            if not isinstance(base, str) or base not in named:
-                raise unknown("base recipe", base, named)
-            plain = to_plain(named[base])
+            plain = to_plain(_described("base recipe", fields.pop("base")))
+            if isinstance(own_cases := fields.get("cases"), list):
+                fields["cases"] = own_cases + plain["cases"]
         elif "family" not in fields:
             raise ValueError(f'it needs base = "a recipe\'s name", or family = one of {", ".join(KINDS)}')
         target = fields.get("target")
@@ -88,5 +99,7 @@ def read_recipe(path: Path) -> Recipe:
                 get_target(beside if target not in TARGETS and beside.exists() else target)
             )
         return recipe_from_plain(plain | fields)
-    except (ValueError, TypeError) as error:
+    except UnicodeDecodeError:
+        raise ValueError(f"recipe file {path}: it is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"recipe file {path}: {error}") from None

@@ -115,15 +115,15 @@ def _terms(
     for format, count in _narrow_sums(problem, recipe):
         # Each rounding is unbiased, and the running sum is on average well below its largest.
         deviation = format.epsilon / 8 * math.sqrt(count) * running + format.min_positive * math.sqrt(count)
-        yield _Term(4 * deviation, Drift(noise=relative(deviation) * 0.6))
+        yield _Term(7 * deviation, Drift(noise=relative(deviation) * 0.6))
 
     if (truncation := _truncation(problem, recipe, centre)) is not None:
         rule, chain, truncated = truncation
         error = truncated - exact
         # Another order gives other cuts: a random walk of the products', and a drift of the sums'.
-        chance = 2.0**-rule.bits * (2.5 * math.sqrt(chain) + chain / rule.step) * running
+        chance = 2.0**-rule.bits * (1.5 * math.sqrt(chain) + chain / rule.step) * running
         gain, bias = (error * centre).sum(-1) / norms**2, error.sum(-1) / (norms * problem.n**0.5)
-        noise = 2 * relative(error) + relative(chance) / 8
+        noise = 2 * relative(error) + relative(chance) / 5
         yield _Term(2 * np.abs(error) + chance, Drift(gain, bias, noise / 2, 2, 0.5 if recipe is None else 2))
 
 
@@ -131,7 +131,7 @@ def _narrow_sums(problem: Gemm, recipe: GemmRecipe | None) -> Iterator[tuple[For
     """The 16-bit formats that sums pass through, and how many roundings of a whole sum that amounts to."""
     wide = problem.out_format.bits == 16 and not _is_narrow(problem)
     if wide and (recipe is None or recipe.may_split_otherwise):
-        yield problem.out_format, min(_SPLIT_ROUNDINGS, problem.k / 64 + 2)
+        yield problem.out_format, min(_SPLIT_ROUNDINGS, problem.k / 32 + 3)
     if recipe is None:
         return
     splits = recipe.splits or 1

@@ -74,4 +74,9 @@ def _k_order(target: Target, format: str, rows: int, depth: int) -> tuple[int, .
     lanes, per_lane = _CDNA_WAVE // rows, 64 // get_format(format).bits
     if depth <= lanes * per_lane or depth % (lanes * per_lane):
         return ()
-    return tuple(np.arange(depth).reshape(lanes, -1, per_lane).swapaxes(0, 1).ravel().tolist())
+    return dealt_order(lanes, depth // lanes, per_lane)
+
+
+def dealt_order(lanes: int, run: int, part: int) -> tuple[int, ...]:
+    """The order of k when each lane holds a run of them, and gives a part of it to each instruction."""
+    return tuple(np.arange(lanes * run).reshape(lanes, -1, part).swapaxes(0, 1).ravel().tolist())

@@ -1,0 +1,71 @@
+"""`lpemu golden gemm`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lpemu.cli.options import check_destination
+from lpemu.cli.saving import save_and_report
+from lpemu.files.inputs import parse_source
+from lpemu.pipelines.gemm.ck_names import ck_kernel, is_ck_name
+from lpemu.pipelines.recipes import get_recipe
+from lpemu.suites.gemm import build, read_case_inputs
+
+app = typer.Typer()
+
+
+@app.command()
+def gemm(
+    context: typer.Context,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The golden file to write.")],
+    recipe: Annotated[
+        str, typer.Option(help="A name from `lpemu recipes`, a target, a CK kernel's name, or a .toml file.")
+    ] = "gfx1250",
+    target: Annotated[str | None, typer.Option(help="Run the recipe on another GPU than its own.")] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(help="A file or folder with a and b; or, repeated, NAME=FILE[,format=F][,shape=AxB]."),
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(help="Make scales for float inputs: tensor, row, block, mx or nvfp4.")
+    ] = None,
+    rule: Annotated[str | None, typer.Option(help="With --quantize mx: floor, ceil, rceil or even.")] = None,
+    m: Annotated[int | None, typer.Option("-m", "--m", help="Generated: rows. Default: 100.")] = None,
+    n: Annotated[int | None, typer.Option("-n", "--n", help="Generated: columns. Default: 136.")] = None,
+    k: Annotated[int | None, typer.Option("-k", "--k", help="Generated: depth. Default: 528.")] = None,
+    batch: Annotated[int | None, typer.Option(help="Generated: a leading axis.")] = None,
+    format: Annotated[str | None, typer.Option(help="Of a and b. fp8 is the target's e4m3.")] = None,
+    b_format: Annotated[str | None, typer.Option(help="Default: --format.")] = None,
+    out_format: Annotated[str | None, typer.Option(help="Default: fp32, or the kernel's own.")] = None,
+    layout: Annotated[
+        str | None, typer.Option(help="r or c for each of a, b and the output. Default: rrr.")
+    ] = None,
+    scales: Annotated[
+        str | None, typer.Option(help="Generated: none, tensor, row, block, mx or nvfp4.")
+    ] = None,
+    block: Annotated[int | None, typer.Option(help="The k per scale. Default: 128, 32 or 16.")] = None,
+    scale_format: Annotated[str | None, typer.Option(help="Of MX scales: e8m0, ue4m3 or ue5m3.")] = None,
+    b_scale_format: Annotated[str | None, typer.Option(help="Default: --scale-format.")] = None,
+    fill: Annotated[
+        str | None,
+        typer.Option(help="Generated: normal, exact (no sum is rounded), or ck (CK's scale fill)."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="For generated inputs. Default: 0.")] = None,
+) -> None:
+    """Write a golden file from your matrices (--inputs), or from generated ones."""
+    apart = ("output", "recipe", "target", "inputs")
+    options: dict[str, Any] = {
+        name: x for name, x in sorted(context.params.items()) if x is not None and name not in apart
+    }
+    spelled = " ".join(f"--{name.replace('_', '-')} {x}" for name, x in options.items())
+    if is_ck_name(recipe) and target is not None:
+        chosen = ck_kernel(f"{recipe.partition('@')[0]}@{target}").recipe
+    else:
+        chosen = get_recipe(recipe) if target is None else get_recipe(recipe).replace(target=target)
+    sources = [parse_source(source) for source in inputs or ()]
+    check_destination(output, Path(recipe), *(path for source in sources for path in source.files()))
+    if sources:
+        options["inputs"] = read_case_inputs(sources, options, chosen)
+    origin = "from files" if sources else "generated"
+    save_and_report(output, *build(options, chosen), f"{origin}, with {spelled}" if spelled else origin)
