@@ -1,0 +1,112 @@
+"""`lpemu budget`"""
+
+import dataclasses
+import io
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lpemu.base.checks import unknown
+from lpemu.cli.options import Json, as_json, check_destination, say, write_file
+from lpemu.files.golden import load
+from lpemu.files.inputs import Source, parse_source, read_inputs
+from lpemu.problems.attention import Attention
+from lpemu.verdict.budget import budget as split_by_stage
+
+app = typer.Typer()
+
+_OPERANDS = {"attention": ("q", "k", "v"), "gemm": ("a", "b"), "rope": ("x", "cos", "sin")}
+_BESIDE_QKV = ("q_descale", "k_descale", "v_descale", "sink", "bias", "alibi")
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+@app.command()
+def budget(
+    golden: Annotated[Path | None, typer.Argument(metavar="[GOLDEN]", help="A golden file.")] = None,
+    recipe: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeat it to compare. Default: the golden file's, or ck-gfx1250."),
+    ] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="Run each recipe on this GPU. Repeat it to compare.")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(help="With GOLDEN: its tensors before they were quantized. Without: q, k and v."),
+    ] = None,
+    quantize: Annotated[
+        str | None,
+        typer.Option(
+            help="Bring float inputs to each recipe's fp8: pt, ph, bs or mx; tensor, row or block for a GEMM."
+        ),
+    ] = None,
+    mask: Annotated[
+        str | None, typer.Option(help="Without GOLDEN. As in CK: t, b, or b:LEFT,RIGHT[,PREFIX].")
+    ] = None,
+    sink: Annotated[
+        str | None, typer.Option(help="Without GOLDEN. A logit, or one per head with commas.")
+    ] = None,
+    layout: Annotated[str | None, typer.Option(help="Without GOLDEN: bhsd (the default) or bshd.")] = None,
+    out_format: Annotated[str | None, typer.Option(help="Default: as in `lpemu golden`.")] = None,
+    json: Json = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw the budget in a .png, .svg or .pdf file.")] = None,
+) -> None:
+    """Split a result's error by stage, and compare recipes and targets side by side."""
+    sources = [parse_source(source) for source in inputs or ()]
+    check_destination(plot, golden, *(path for source in sources for path in source.files()))
+    if plot is not None and plot.suffix.lower() not in _PICTURES:
+        raise unknown("kind of picture", plot.suffix, _PICTURES)
+    try:
+        logits = None if sink is None else [float(part) for part in sink.split(",")]
+    except ValueError:
+        raise ValueError(f"--sink must be a number, or one per head with commas, not {sink!r}") from None
+    options: dict[str, Any] = {
+        name: x for name, x in {"mask": mask, "sink": logits, "layout": layout}.items() if x is not None
+    }
+    recipes: list[Any] = recipe or ["ck-gfx1250"]
+    if golden is not None:
+        if options:
+            raise ValueError(f"--{next(iter(options))} cannot be combined with a golden file, which sets it")
+        case = load(golden)
+        problem, recipes = case.problem, recipe or [case.recipe]
+        source = _before_quantizing(problem, sources) if sources else None
+    elif sources:
+        tensors: dict[str, Any] = read_inputs(
+            sources, (*_OPERANDS["attention"], *_BESIDE_QKV), required="qkv"
+        )
+        problem, source = Attention(**tensors | options, out_format="bf16" if quantize else None), None
+    else:
+        raise ValueError("give a golden file, or q, k and v with --inputs (see `lpemu budget --help`)")
+    if out_format is not None:
+        problem = dataclasses.replace(problem, out_format=out_format)
+
+    budgets = split_by_stage(problem, recipes, source=source, quantize=quantize, targets=target or None)
+    if plot is not None:
+        write_file(plot, _picture(budgets, plot.suffix[1:].lower()))
+    say(as_json(budgets.to_dict()) if json else budgets if len(budgets) > 1 else next(iter(budgets.values())))
+
+
+def _before_quantizing(problem: Any, sources: list[Source]) -> Any:
+    """The problem with these real values in place of its codes and descales. RoPE may keep some of its own."""
+    names = _OPERANDS[problem.kind]
+    tensors = read_inputs(sources, names, required=() if problem.kind == "rope" else names)
+    if not tensors:
+        raise ValueError(f"--inputs holds none of {', '.join(names)}")
+    for name, tensor in tensors.items():
+        if tensor.shape != (wanted := getattr(problem, name).shape):
+            raise ValueError(
+                f"{name} in --inputs has shape {tensor.shape}, but the golden file's has {wanted}"
+            )
+    descales = {f"{name}_descale": None for name in names if hasattr(problem, f"{name}_descale")}
+    return dataclasses.replace(problem, **tensors, **descales)
+
+
+def _picture(budgets: Any, kind: str) -> bytes:
+    try:
+        from lpemu.plots.budgets import budget as draw
+    except ModuleNotFoundError as error:
+        raise ValueError(f"--plot: {error}") from None
+    stream = io.BytesIO()
+    draw(budgets).figure.savefig(stream, format=kind, dpi=120)
+    return stream.getvalue()

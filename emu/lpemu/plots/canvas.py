@@ -1,0 +1,31 @@
+"""What all pictures share."""
+
+from typing import Any
+
+try:
+    from matplotlib import pyplot
+except ModuleNotFoundError:
+    raise ModuleNotFoundError("lpemu.plots needs matplotlib: pip install 'lpemu[plots]'") from None
+
+WIDTH = 7.0
+
+
+def axes(ax: Any, height: float, grid: str = "both") -> Any:
+    if ax is None:
+        ax = pyplot.subplots(figsize=(WIDTH, height), layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    if grid:
+        ax.grid(axis=grid, color="0.9")
+        ax.set_axisbelow(True)
+    return ax
+
+
+def literal(text: object) -> str:
+    """Users' names stay text: matplotlib reads what lies between dollar signs as TeX."""
+    return str(text).replace("$", r"\$")
+
+
+def legend_beside(ax: Any, handles: list[Any], labels: list[str]) -> None:
+    ax.legend(
+        handles, [literal(label) for label in labels], loc="upper left", bbox_to_anchor=(1, 1), frameon=False
+    )

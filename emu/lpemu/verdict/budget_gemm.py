@@ -1,0 +1,42 @@
+"""A GEMM's output with more and more of its stages taken from the emulation."""
+
+from typing import Any
+
+import numpy as np
+
+from lpemu.formats.arrays import Array
+from lpemu.pipelines.gemm.recipe import GemmRecipe
+from lpemu.pipelines.gemm.run import products, unit_for
+from lpemu.pipelines.gemm.schedule import schedule
+from lpemu.problems.gemm import Gemm
+from lpemu.problems.generate_gemm import quantize_gemm
+from lpemu.problems.result import Result
+
+
+def checkpoints(problem: Gemm, recipe: GemmRecipe, result: Result) -> dict[str, Array | None]:
+    unit, a, b = unit_for(problem, recipe)
+    descales = [
+        np.ones((1, 1)) if side.descale is None else side.descale.astype(np.float64) for side in problem.sides
+    ]
+    block = problem.descale_block if any(descale.shape[-1] > 1 for descale in descales) else None
+    splits = schedule(recipe, unit, problem.k, block)
+    total = np.zeros((*problem.batch, problem.m, problem.n))
+    for chains in splits:
+        for chain, partial in zip(
+            chains, products(problem, unit, a, b, chains, sum(map(len, splits))), strict=True
+        ):
+            index = chain.max() // problem.descale_block
+            rows, columns = (x[..., min(index, x.shape[-1] - 1), None] for x in descales)
+            total += partial * (rows * columns.mT)
+    return {"matrix unit": problem.rows_first(total), "promotion and descales": result.unrounded}
+
+
+def quantized(problem: Gemm, recipe: GemmRecipe, scales: Any) -> Gemm:
+    if problem.descales != "none":
+        raise ValueError(f"quantize={scales!r} needs a problem of real values, not {problem!r}")
+    formats = recipe.target.formats
+    fp8 = "e4m3fnuz" if "e4m3fnuz" in formats and "e4m3fn" not in formats else "e4m3fn"
+    format = "e2m1" if scales == "nvfp4" else fp8
+    return quantize_gemm(
+        problem.a, problem.b, scales, format=format, out_format=problem.out_format, layout=problem.layout
+    )
