@@ -13,7 +13,7 @@ from lpemu.targets.tenstorrent import configured_target
 _SURVEYED = {"max_m": 8192, "max_n": 8192, "max_k": 16384}
 _WIDE = {"descales": "none", "min_alignment": 8, **_SURVEYED}
 _WIDE_UNSPLIT: tuple[dict[str, Any], ...] = ({"max_k": 2560}, {"min_batch": 2}, {"min_outputs": 2048 * 2048})
-_FP8 = {"bits": 8, "out_format": ["fp32", "bf16", "fp16"], "batch": 1, **_SURVEYED}
+_FP8 = {"bits": 8, "out_format": ["fp32", "bf16", "fp16"], "batch": 1, "min_alignment": 16, **_SURVEYED}
 _FP8_UNSPLIT: tuple[dict[str, Any], ...] = ({"max_k": 5120}, {"min_outputs": 1024 * 1024})
 
 
@@ -72,10 +72,14 @@ def recipe_from_text(text: str) -> GemmRecipe | None:
     target = TARGETS.get(text) or configured_target(text)
     if target is None:
         return None
+    # A GPU's kernel may be any number of chains. On the simulator it was this one, and the packer rounded.
+    on_tensix = (
+        Case({}, {"out_rounding": "nearest_away"}),
+        Case({"out_format": ["fp32", "bf16"], "descales": "none"}, {"evidence": "simulator"}),
+    )
     return GemmRecipe(
         name=target.name,
         target=target,
         description=f"One chain of {target}'s instructions, in rising k",
-        # A GPU's kernel may be any number of chains. The simulator's was this one.
-        evidence="simulator" if target.evidence == "simulator" else "assumed",
+        cases=on_tensix if target.evidence == "simulator" else (),
     )
