@@ -89,6 +89,14 @@ int hipDeviceGetName(char* name, int length, int device) {
   return SUCCESS;
 }
 
+int hipDeviceGetAttribute(int* value, int attribute, int device) {
+  ENTER;
+  const int ASIC_REVISION = 10012;
+  REQUIRE(attribute == ASIC_REVISION && device == 0, INVALID_VALUE);
+  *value = 1;
+  return SUCCESS;
+}
+
 int hipSetDevice(int device) {
   ENTER;
   REQUIRE(device == 0, INVALID_VALUE);

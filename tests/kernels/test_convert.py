@@ -1,11 +1,12 @@
+import functools
+
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import lpemu as lp
 from lpemu.kernels.convert import ConvertKernel
-from lpemu.testing.values import lengths, number_arrays
+from lpemu.testing.convert import conversions, judge_conversion
+from lpemu.testing.search import search
 
 ELEMENTS = ["e4m3", "e5m2", "e2m3", "e3m2", "e2m1"]
 
@@ -41,18 +42,9 @@ def test_every_code_every_tie_and_their_neighbours(kernel, name):
     assert_same_values(lp.decode(kernel.encode(x, format), format), lp.decode(expected, format))
 
 
-@settings(max_examples=100)
-@given(st.data(), st.sampled_from(ELEMENTS), st.sampled_from(["floor", "rceil"]))
-def test_quantization_equals_the_emulator(kernel, data, name, rule):
-    format = format_on(kernel, name)
-    shape = (data.draw(st.integers(1, 40)), data.draw(lengths(200, [32])))
-    x = data.draw(number_arrays(data.draw(st.sampled_from([format, "fp32"])), shape))
-    with np.errstate(over="ignore", under="ignore"):
-        x = np.ldexp(x, data.draw(st.sampled_from([0, -3, 20, -128, -140, 110])))
-    x[0, :32] *= data.draw(st.sampled_from([1, 0])) if np.isfinite(x[0]).all() else 1
-    actual, expected = kernel.quantize(x, format, rule), lp.quantize(x, format, rule=rule)
-    np.testing.assert_array_equal(actual.scales, expected.scales)
-    np.testing.assert_array_equal(actual.codes, expected.codes)
+def test_conversions_and_quantization_equal_the_emulator(kernel):
+    report = search("convert", functools.partial(judge_conversion, kernel), conversions(kernel), 150)
+    assert report.counts["exact"] == 150, str(report)
 
 
 def test_what_the_kernel_lacks_is_refused():

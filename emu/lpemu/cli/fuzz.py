@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_SHIPPED = ("attention", "gemm", "convert")
+_SHIPPED = ("attention", "gemm", "rope", "convert")
 _KERNEL_HELP = (
-    "attention, gemm or convert; module:function or file.py:function; or a CK dispatcher's .so file."
+    "attention, gemm, rope or convert; module:function or file.py:function; or a CK dispatcher's .so file."
 )
 _LIMIT_HELP = "What the kernel supports, as NAME=VALUE[,VALUE...]: dims=64,128 or sink=true. May be repeated."
 
@@ -36,16 +36,19 @@ def _shipped_kernel(name: str, options: dict[str, Any]) -> Any:
     from lpemu.kernels.convert import ConvertKernel
     from lpemu.kernels.gemm import GemmKernel
     from lpemu.kernels.planted import planted_fault
+    from lpemu.kernels.rope import RopeKernel
 
     _refuse(options, "a shipped kernel", "kind", "device")
     edits = [planted_fault(name, options["inject"])] if options["inject"] else []
-    kernel_type = {"attention": AttentionKernel, "gemm": GemmKernel, "convert": ConvertKernel}[name]
+    kernel_type = {each.source: each for each in (AttentionKernel, GemmKernel, RopeKernel, ConvertKernel)}[
+        name
+    ]
     return kernel_type(options["arch"], options["backend"] or "host", edits=edits, timeout=options["timeout"])
 
 
 def _subject(name: str, options: dict[str, Any]) -> tuple[Any, "Limits", dict[str, Any]]:
     """The kernel, its limits, and how to judge it unless the options say otherwise."""
-    from lpemu.testing import attention, callables, dispatcher, gemm, shipped
+    from lpemu.testing import attention, callables, dispatcher, gemm, rope, shipped
 
     if name in _SHIPPED:
         kernel = _shipped_kernel(name, options)
@@ -53,11 +56,15 @@ def _subject(name: str, options: dict[str, Any]) -> tuple[Any, "Limits", dict[st
     if ".so" in Path(name).suffixes:
         _refuse(options, "a dispatcher library", "backend", "inject", "kind", "device")
         library = dispatcher.DispatcherGemm(name, options["arch"], timeout=options["timeout"])
-        return library, library.limits, {}
+        return library, library.limits, {"recipe": library.recipe}
     if ":" not in name:
         raise unknown("kernel", name, [*_SHIPPED, "module:function", "a .so file"])
     _refuse(options, "a function", "backend", "arch", "inject")
-    kinds: dict[str, Limits] = {"attention": attention.AttentionLimits(), "gemm": gemm.GemmLimits()}
+    kinds: dict[str, Limits] = {
+        "attention": attention.AttentionLimits(),
+        "gemm": gemm.GemmLimits(),
+        "rope": rope.RopeLimits(),
+    }
     function = callables.Isolated.named(name, device=options["device"], timeout=options["timeout"])
     return function, look_up("kind", options["kind"] or "attention", kinds), {}
 
@@ -99,7 +106,7 @@ def fuzz(
     arch: Annotated[str | None, typer.Option(help="gfx1250 (default), gfx950, gfx942; sm90 on cuda.")] = None,
     inject: Annotated[str | None, typer.Option(help="Plant this fault in a shipped kernel's source.")] = None,
     kind: Annotated[
-        str | None, typer.Option(help="What a function computes: attention (default) or gemm.")
+        str | None, typer.Option(help="What a function computes: attention (default), gemm or rope.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="Hand a function torch tensors on this device.")] = None,
     recipe: Annotated[str | None, typer.Option(help="The kernel's recipe: a name or a .toml file.")] = None,

@@ -34,7 +34,7 @@ class _HostLaunch(ctypes.Structure):
     )
 
 
-def _view(buffer: bytearray) -> ctypes.Array[c_char]:
+def view_of(buffer: bytearray) -> ctypes.Array[c_char]:
     return (c_char * len(buffer)).from_buffer(buffer)
 
 
@@ -44,7 +44,7 @@ def _values(launch: Launch, addresses: Sequence[int]) -> list[Any]:
     return [
         c_void_p(next(remaining) + GUARD_BYTES)
         if isinstance(argument, bytearray)
-        else _view(bytearray(argument))
+        else view_of(bytearray(argument))
         for argument in launch.arguments
     ]
 
@@ -66,7 +66,7 @@ def _run_on_host(launch: Launch) -> list[bytearray]:
         raise ValueError(f"{Path(launch.binary).name} has no entry {launch.entry!r}")
     entry.restype = c_char_p
     buffers = _buffers(launch)
-    values = _values(launch, [ctypes.addressof(_view(buffer)) for buffer in buffers])
+    values = _values(launch, [ctypes.addressof(view_of(buffer)) for buffer in buffers])
     sizes = (c_int * len(values))(*map(ctypes.sizeof, values))
     request = _HostLaunch(launch.grid, launch.threads, len(values), sizes, _pointers_to(values))
     if failure := entry(byref(request)):
@@ -83,6 +83,7 @@ _CUDA_STEMS = {
     "ModuleLaunchKernel": "LaunchKernel",
     "DeviceSynchronize": "CtxSynchronize",
 }
+_HIP_ASIC_REVISION = 10012
 _RUNTIMES = {
     "amd": (
         "AMD",
@@ -127,7 +128,16 @@ class _Gpu:
                 self._call("SetDevice", device)
         except KernelError as error:
             raise Unavailable(f"the {backend} back end found no usable GPU: {error}") from None
-        self.name = name.value.decode()
+        self.name, self._device = name.value.decode(), device
+
+    def stepping(self) -> str:
+        if not self._cuda:
+            revision = c_int()
+            self._call("DeviceGetAttribute", byref(revision), _HIP_ASIC_REVISION, self._device)
+            return str(revision.value)
+        address = ctypes.create_string_buffer(32)
+        self._call("DeviceGetPCIBusId", address, len(address), self._device)
+        return Path("/sys/bus/pci/devices", address.value.decode().lower(), "revision").read_text().strip()
 
     def _call(self, stem: str, *arguments: Any) -> None:
         name = "cu" + _CUDA_STEMS.get(stem, stem) if self._cuda else "hip" + stem
@@ -161,13 +171,13 @@ class _Gpu:
         pointers = [c_void_p() for _ in buffers]
         for pointer, buffer in zip(pointers, buffers, strict=True):
             self._call("Malloc", byref(pointer), c_size_t(len(buffer)))
-            self._call("MemcpyHtoD", pointer, _view(buffer), c_size_t(len(buffer)))
+            self._call("MemcpyHtoD", pointer, view_of(buffer), c_size_t(len(buffer)))
         values = _values(launch, [pointer.value or 0 for pointer in pointers])
         extents = map(c_uint, (*launch.grid, launch.threads, 1, 1))
         self._call("ModuleLaunchKernel", function, *extents, c_uint(0), None, _pointers_to(values), None)
         self._call("DeviceSynchronize")
         for pointer, buffer in zip(pointers, buffers, strict=True):
-            self._call("MemcpyDtoH", _view(buffer), pointer, c_size_t(len(buffer)))
+            self._call("MemcpyDtoH", view_of(buffer), pointer, c_size_t(len(buffer)))
             self._call("Free", pointer)
         return buffers
 
@@ -177,6 +187,13 @@ _gpu = functools.cache(_Gpu)
 
 def device_name(backend: str) -> str:
     return "the CPU" if backend == "host" else _gpu(backend).name
+
+
+def device_stepping(backend: str) -> str:
+    try:
+        return "none" if backend == "host" else _gpu(backend).stepping()
+    except (KernelError, FileNotFoundError, PermissionError):
+        return "unknown"
 
 
 def run(backend: str, launch: Launch) -> list[bytearray]:

@@ -1,5 +1,7 @@
 """What can go wrong between a kernel's source and its output."""
 
+import traceback
+
 
 class Unavailable(OSError):
     """This machine lacks a compiler, a runtime library or a GPU. Tests skip on it."""
@@ -23,3 +25,11 @@ class KernelHang(KernelError):
 
 class Unsupported(ValueError):
     """A kernel declines a problem. A fuzz run counts the case and goes on to the next."""
+
+
+def kernel_traceback(error: Exception) -> str:
+    """The traceback from the kernel's own code on, without the frames that called it."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith("lpemu."):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).strip()

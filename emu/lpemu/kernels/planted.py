@@ -23,7 +23,14 @@ PLANTED: dict[str, dict[str, Edit]] = {
         "window-off-by-one": Edit("j > i - behind ||", "j > i - behind + 1 ||"),
         "gqa-head-mapping": Edit("head / (shape.heads / shape.kv_heads)", "head % shape.kv_heads"),
     },
-    "gemm": {},
+    "gemm": {
+        "k-tail-dropped": Edit("k0 < shape.k; k0 += DEPTH", "!k0 || k0 + DEPTH <= shape.k; k0 += DEPTH"),
+        "scale-index": Edit("blocks, n0, k0 / S::ELEMENTS,", "blocks, n0, 0,"),
+    },
+    "rope": {
+        "wrong-partner": Edit("neighbours = shape.interleaved", "neighbours = !shape.interleaved"),
+        "unsigned-sine": Edit("x2 * -sin1", "x2 * sin1"),
+    },
     "convert": {
         "bf16-truncated": Edit("(bits + 0x7FFF + (bits >> 16 & 1)) >> 16", "bits >> 16"),
         "unsaturated": Edit("return x > limit ? limit : x < -limit ? -limit : x;", "return x;"),

@@ -52,6 +52,11 @@ def device_name(backend: str) -> str:
     return worker_for(backend).call(drivers.device_name, backend, timeout=TIMEOUT_SECONDS)
 
 
+def device_stepping(backend: str) -> str:
+    """That GPU's silicon revision, or "unknown"."""
+    return worker_for(backend).call(drivers.device_stepping, backend, timeout=TIMEOUT_SECONDS)
+
+
 def fenced(argument: Array | Output) -> bytearray:
     """A buffer as the kernel gets it, between its guards."""
     if isinstance(argument, Output):

@@ -12,13 +12,14 @@ from lpemu.kernels import runner
 from lpemu.kernels.archs import get_arch
 from lpemu.kernels.build import Binary, Edit, build
 from lpemu.kernels.errors import Unsupported
+from lpemu.kernels.worker import checked_timeout
 from lpemu.targets.record import Evidence
 
 
 def c_struct(**fields: float) -> np.generic:
     """A struct of int32 and float32 fields, in the order given."""
     types = [(name, np.float32 if isinstance(value, float) else np.int32) for name, value in fields.items()]
-    record: np.generic = np.array(tuple(fields.values()), types)[()]
+    record: np.generic = np.array([tuple(fields.values())], types)[0]
     return record
 
 
@@ -36,7 +37,7 @@ class ShippedKernel:
         timeout: float = runner.TIMEOUT_SECONDS,
     ) -> None:
         self.arch, self.backend = get_arch(arch, backend), backend
-        self.edits, self.timeout = tuple(edits), timeout
+        self.edits, self.timeout = tuple(edits), checked_timeout(timeout)
 
     def __str__(self) -> str:
         return f"{self.source}.hip for {self.arch.name} ({self.backend})"

@@ -1,19 +1,26 @@
 """A child process that runs kernels, so that one that crashes or hangs takes only that process with it."""
 
 import math
+import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from lpemu.kernels.errors import KernelCrash, KernelError, KernelHang, Unavailable, Unsupported
+from lpemu.kernels.errors import (
+    KernelCrash,
+    KernelError,
+    KernelHang,
+    Unavailable,
+    Unsupported,
+    kernel_traceback,
+)
 
 T = TypeVar("T")
 
@@ -23,6 +30,12 @@ _START = (
 # How long after its parent's deadline a worker ends itself, in case the parent is gone.
 _GRACE_SECONDS = 5
 _LONGEST_TIMEOUT = 86400
+
+
+def checked_timeout(seconds: float) -> float:
+    if not 0 < seconds <= _LONGEST_TIMEOUT:
+        raise ValueError(f"timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {seconds}")
+    return seconds
 
 
 def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
@@ -57,8 +70,7 @@ class Worker:
 
     def call(self, function: Callable[..., T], *arguments: Any, timeout: float) -> T:
         """Return what the function returns or raise what it raises; `KernelError` if it dies or is late."""
-        if not 0 < timeout <= _LONGEST_TIMEOUT:
-            raise ValueError(f"timeout must be above 0 and at most {_LONGEST_TIMEOUT} seconds, not {timeout}")
+        checked_timeout(timeout)
         with self._lock:
             if not self.running:
                 self._start()
@@ -90,6 +102,8 @@ class Worker:
 def serve(descriptor: int) -> None:
     # Ctrl-C reaches the whole process group; the parent then ends this process.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # What a kernel prints must not end up in a report that another program reads.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     connection = Connection(descriptor)
     while True:
         try:
@@ -101,6 +115,6 @@ def serve(descriptor: int) -> None:
             reply = pickle.dumps((function(*arguments), None))
         except Exception as error:
             plain = type(error) in (KernelError, Unavailable, Unsupported, ValueError, TypeError)
-            reply = pickle.dumps((None, error if plain else KernelError(traceback.format_exc().strip())))
+            reply = pickle.dumps((None, error if plain else KernelError(kernel_traceback(error))))
         signal.alarm(0)
         connection.send_bytes(reply)

@@ -13,12 +13,13 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+from hypothesis.errors import UnsatisfiedAssumption
 
 from lpemu.formats.arrays import as_array, codes_of
 from lpemu.formats.blocks import Quantized
-from lpemu.kernels.errors import Unavailable
+from lpemu.kernels.errors import KernelError, Unavailable, Unsupported, kernel_traceback
 from lpemu.kernels.runner import TIMEOUT_SECONDS
-from lpemu.kernels.worker import Worker
+from lpemu.kernels.worker import Worker, checked_timeout
 
 # Importing torch and compiling a Triton kernel can take this long on a cold machine.
 _IMPORT_SECONDS = 300
@@ -103,7 +104,13 @@ def _prepare(place: tuple[str, str | None, str], device: str | None) -> None:
 
 
 def _load_and_call(place: tuple[str, str | None, str], *arguments: Any) -> Any:
-    return call(_load(*place), *arguments)
+    try:
+        return call(_load(*place), *arguments)
+    except UnsatisfiedAssumption as error:
+        raise Unsupported(str(error)) from None
+    except (ValueError, TypeError) as error:
+        # The worker would pass these on bare, as it does for a mistake in a call.
+        raise error if isinstance(error, Unsupported) else KernelError(kernel_traceback(error)) from None
 
 
 @dataclass
@@ -117,6 +124,9 @@ class Isolated:
     timeout: float = TIMEOUT_SECONDS
     keywords: Mapping[str, Any] = field(default_factory=dict)
     worker: Worker = field(default_factory=Worker, repr=False)
+
+    def __post_init__(self) -> None:
+        checked_timeout(self.timeout)
 
     @classmethod
     def named(cls, reference: str, **options: Any) -> "Isolated":

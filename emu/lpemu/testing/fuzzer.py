@@ -6,7 +6,6 @@ import os
 import re
 import shlex
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,8 +21,19 @@ from lpemu.base.kinds import kind_of
 from lpemu.faults.explain import explain
 from lpemu.files.golden import Golden, load, make_golden
 from lpemu.files.safetensors_file import serialize
-from lpemu.kernels.errors import BuildError, KernelCrash, KernelError, KernelHang, Unavailable, Unsupported
+from lpemu.formats.arrays import Array
+from lpemu.formats.convert import to_float32
+from lpemu.kernels.errors import (
+    BuildError,
+    KernelCrash,
+    KernelError,
+    KernelHang,
+    Unavailable,
+    Unsupported,
+    kernel_traceback,
+)
 from lpemu.native.float_mode import ieee_mode
+from lpemu.pipelines.emulate import emulate
 from lpemu.pipelines.recipes import RecipeLike, get_recipe, named_recipes
 from lpemu.targets.catalogue import TARGETS
 from lpemu.testing.callables import outputs_of
@@ -43,9 +53,7 @@ def error_outcome(problem: Any, error: Exception) -> Outcome:
         return Outcome(problem, "unsupported", str(error))
     if isinstance(error, KernelCrash | KernelHang):
         return Outcome(problem, "crash" if isinstance(error, KernelCrash) else "hang", str(error))
-    text = (
-        str(error) if isinstance(error, KernelError) else "".join(traceback.format_exception(error)).strip()
-    )
+    text = str(error) if isinstance(error, KernelError) else kernel_traceback(error)
     return Outcome(problem, "error", text)
 
 
@@ -108,17 +116,23 @@ class Fuzzer:
         return _compared(self, problem, out, lse)
 
     def _explained(self, failure: Failure) -> Failure:
-        """Several faults may fit a tiny case. Those that also fit the first case are the likelier ones."""
+        """Many faults fit a tiny case, and a fitted gain fits any single number. So the first case has a say."""
         if failure.smallest.out is None:
             return failure
         first, smallest = (
             explain(case.problem, case.out, recipe=self.recipe, lse=case.lse)
             for case in (failure.first, failure.smallest)
         )
-        in_first, in_smallest = ([suspect.name for suspect in suspects] for suspects in (first, smallest))
-        names = [name for name in in_first if name in in_smallest] or in_smallest or in_first
+        small_suspects = [suspect for suspect in smallest if suspect.name != "gain"]
+        in_both = [suspect for suspect in first if suspect.name in {other.name for other in smallest}]
+        suspects = in_both or list(first) or small_suspects
+        lines = [f"{rank}. {suspect}" for rank, suspect in enumerate(suspects, 1)] or [
+            first.conclusion,
+            *first.notes,
+        ]
+        names = tuple(suspect.name for suspect in suspects)
         return dataclasses.replace(
-            failure, suspects=tuple(names), explanation=str(smallest if in_smallest else first)
+            failure, suspects=names, shape=str(first.shape), explanation="\n".join(lines)
         )
 
     def _golden(self, problem: Any) -> Golden | None:
@@ -135,12 +149,12 @@ class Fuzzer:
     def _saved(self, failure: Failure) -> Failure:
         golden, case = self._golden(failure.problem), failure.smallest
         if golden is None:
-            return failure
+            return dataclasses.replace(failure, unsaved="a golden file needs a recipe, and no named one fits")
         stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.name).strip('-')[:80]}-{golden.digest()[:8]}"
         files = {Path(self.failures, f"{stem}.safetensors"): golden.parts()}
         if case.out is not None:
             outputs = {"out": case.out} | ({} if case.lse is None else {"lse": case.lse})
-            header, arrays = serialize({name: np.ascontiguousarray(x) for name, x in outputs.items()}, {})
+            header, arrays = serialize(outputs, {})
             files[Path(self.failures, f"{stem}-output.safetensors")] = [header, *(x.data for x in arrays)]
         try:
             Path(self.failures).mkdir(parents=True, exist_ok=True)
@@ -148,9 +162,7 @@ class Fuzzer:
                 with replacing(path) as stream:
                     stream.writelines(parts)
         except OSError as error:
-            return dataclasses.replace(
-                failure, explanation=f"{failure.explanation}\nnot saved: {error}".strip()
-            )
+            return dataclasses.replace(failure, unsaved=str(error))
         golden_file, output_file = (*files, None)[:2]
         replay = (
             self.replay + shlex.quote(str(golden_file))
@@ -160,8 +172,17 @@ class Fuzzer:
         return dataclasses.replace(failure, golden_file=golden_file, output_file=output_file, replay=replay)
 
 
+def _identical(x: Array, y: Array | None) -> bool:
+    return y is not None and (x.dtype, x.shape, x.tobytes()) == (y.dtype, y.shape, y.tobytes())
+
+
 @ieee_mode
 def _compared(fuzzer: Fuzzer, problem: Any, out: Any, lse: Any) -> Outcome:
+    if fuzzer.exact and fuzzer.recipe is not None:
+        # Deriving the limits costs several emulations, and an output with the very same bytes needs none.
+        golden = emulate(problem, fuzzer.recipe)
+        if _identical(out, golden.out) and (lse is None or _identical(lse, golden.lse)):
+            return Outcome(problem, "exact" if (np.abs(to_float32(out)) > 0).any() else "blind")
     judge = Judge(problem, fuzzer.recipe)
     try:
         verdict = judge.verdict(out, lse, fuzzer.exact)

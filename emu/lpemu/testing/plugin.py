@@ -3,6 +3,7 @@
 pytest loads it in every run, so it imports nothing heavy.
 """
 
+import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -39,7 +40,9 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 def pytest_runtest_setup(item: "pytest.Item") -> None:
     for name in ("examples", "seed", "replay", "failures"):
         setattr(session, name, item.config.getoption(f"lpemu_{name}"))
-    session.test = item.config.cwd_relative_nodeid(item.nodeid)
+    session.test = (
+        f"{os.path.relpath(item.path, item.config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
+    )
 
 
 def pytest_runtest_teardown(item: "pytest.Item") -> None:

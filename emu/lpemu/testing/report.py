@@ -1,6 +1,5 @@
 """What became of one case, and of a whole fuzz run."""
 
-import textwrap
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,8 +30,12 @@ class Failure:
     # The names of `explain`'s suspects, likeliest first.
     suspects: tuple[str, ...] = ()
     explanation: str = ""
+    # Where in the first case's output the error lies.
+    shape: str = ""
     golden_file: Path | None = None
     output_file: Path | None = None
+    # Why there is no golden file.
+    unsaved: str = ""
     replay: str = ""
 
     @property
@@ -40,12 +43,20 @@ class Failure:
         return self.smallest.problem
 
     def __str__(self) -> str:
-        lines = [f"first case  {self.first.problem.describe()}"]
-        if self.smallest is not self.first:
-            lines.append(f"shrunk to   {self.problem.describe()}")
-        lines += [textwrap.indent(text, "  ") for text in (self.smallest.text, self.explanation) if text]
-        places = {"golden file": self.golden_file, "its output": self.output_file, "replay": self.replay}
-        return "\n".join(lines + [f"{label:<12}{place}" for label, place in places.items() if place])
+        parts = {
+            "first case": self.first.problem.describe(),
+            "its error": self.shape,
+            "shrunk to": self.smallest is not self.first and self.problem.describe(),
+            "result": self.smallest.text,
+            "suspects": self.explanation,
+            "golden file": self.golden_file,
+            "its output": self.output_file,
+            "not saved": self.unsaved,
+            "replay": self.replay,
+        }
+        return "\n".join(
+            f"{label:<13}{part}".replace("\n", "\n" + " " * 13) for label, part in parts.items() if part
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,12 +25,24 @@ Shape: TypeAlias = Sequence[int] | st.SearchStrategy[tuple[int, ...]]
 # Where a value lies from a code: in steps of the format toward the next code, then in ulps of its own dtype.
 _OFFSETS = np.array([(0, 0), (0.5, 0), (0.5, -1), (0.5, 1), (0, -1), (0, 1), (0.25, 0), (0.75, 0)])
 _SPECIALS = (math.inf, -math.inf, math.nan)
+_DIGIT = 64
 FILLS = ("normal", "integers", "wide", "sparse", "edges")
+
+
+@st.composite
+def _up_to(draw: st.DrawFn, most: int) -> int:
+    """A whole number, drawn a digit at a time.
+
+    Into any range that reaches 100, Hypothesis mixes numbers that it finds in the source of imported modules.
+    A seed would then give other cases after any edit or import.
+    """
+    leading = draw(_up_to(most // _DIGIT)) * _DIGIT if most >= _DIGIT else 0
+    return leading + draw(st.integers(0, min(most - leading, _DIGIT - 1)))
 
 
 def generators() -> st.SearchStrategy[np.random.Generator]:
     """Freshly seeded numpy generators."""
-    return st.integers(0, 2**16 - 1).map(np.random.default_rng)
+    return _up_to(_DIGIT**3 - 1).map(np.random.default_rng)
 
 
 def weighted(*choices: tuple[T, int]) -> st.SearchStrategy[T]:
@@ -42,7 +54,9 @@ def weighted(*choices: tuple[T, int]) -> st.SearchStrategy[T]:
 def lengths(draw: st.DrawFn, most: int, edges: Sequence[int], multiple: int = 1, least: int = 1) -> int:
     """Multiples of `multiple` from `least` to `most`; half of them lie on or next to a multiple of an edge."""
     low, high = -(-least // multiple), most // multiple
-    length = draw(st.integers(low, high)) * multiple
+    if high < low:
+        raise ValueError(f"no multiple of {multiple} lies from {least} to {most}")
+    length = (low + draw(_up_to(high - low))) * multiple
     edge = draw(st.sampled_from([0] * len(edges) + list(edges)))
     if edge:
         length = max(round(length / edge), 1) * edge + draw(st.sampled_from([0, 1, -1])) * multiple
@@ -67,7 +81,7 @@ def _near(format: Format, codes: Array, offsets: Array, dtype: npt.DTypeLike) ->
     with np.errstate(over="ignore", under="ignore"):
         point = (value + fraction * np.ldexp(format.epsilon, exponent)).astype(dtype)
         moved = np.nextafter(point, np.where(ulps > 0, np.inf, 0).astype(dtype))
-    return np.where(ulps == 0, point, moved).clip(max=np.finfo(point.dtype).max)
+    return np.asarray(np.where(ulps == 0, point, moved).clip(max=np.finfo(point.dtype).max))
 
 
 @st.composite
@@ -82,7 +96,7 @@ def numbers(
     format = get_format(format)
     if specials and draw(weighted((False, 9), (True, 1))):
         return draw(st.sampled_from(_SPECIALS))
-    code = draw(st.sampled_from(_edge_codes(format)) | st.integers(0, format.max_code))
+    code = draw(st.sampled_from(_edge_codes(format)) | _up_to(format.max_code))
     value = float(
         _near(format, np.array([code]), np.array([draw(st.integers(0, len(_OFFSETS) - 1))]), dtype)[0]
     )
@@ -135,12 +149,14 @@ def filled(rng: np.random.Generator, fill: str, format: Format, shape: tuple[int
     if fill == "edges":
         magnitudes = _decoded(format, _random_codes(rng, format, math.prod(shape)))
         return _signed(rng, format, magnitudes).reshape(shape).astype(np.float32)
-    x = rng.standard_normal(shape, np.float32)
+    x: Array = rng.standard_normal(shape, np.float32)
     if fill == "integers":
-        return np.rint(x * 1.5)
-    if fill == "wide":
-        return np.ldexp(x, rng.integers(-10, 3, shape, np.int32))
-    return x * 2 * (rng.random(shape, np.float32) < 0.25) if fill == "sparse" else x
+        x = np.rint(x * 1.5)
+    elif fill == "wide":
+        x = np.ldexp(x, rng.integers(-10, 3, shape, np.int32))
+    elif fill == "sparse":
+        x = x * 2 * (rng.random(shape, np.float32) < 0.25)
+    return x
 
 
 @st.composite

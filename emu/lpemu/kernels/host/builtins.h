@@ -112,6 +112,13 @@ FP8_CONVERTS(bf8, BF8)
   }
 EACH_FP8_PAIR(WMMA_FP8)
 
+#define DEEP_WMMA_FP8(pair, A, B)                                                                                       \
+  BUILTIN(host::Result, wmma_f32_16x16x128_##pair)(const Vector<int, 16>& a, const Vector<int, 16>& b, short c_mod,     \
+                                                   host::Result c, bool, bool) {                                        \
+    return host::multiply(128, {&a, host::A}, {&b, host::B}, c, c_mod);                                                 \
+  }
+EACH_FP8_PAIR(DEEP_WMMA_FP8)
+
 #define WMMA_16_BIT(name, T, ELEMENT)                                                                                   \
   BUILTIN(host::Result, wmma_f32_16x16x32_##name)(bool a_neg, Vector<T, 16> a, bool b_neg, Vector<T, 16> b, short c_mod, \
                                                   host::Result c, bool, bool) {                                         \

@@ -76,6 +76,8 @@ static void gather(Fiber* lanes, Operand MatrixCall::*operand, Values& values) {
 
 #if ARCH_GFX942
 
+constexpr u32 NAN_RESULT = 0xFFC00000;
+
 // CDNA3, as Xie et al. (MMA-Sim) and rocjitsu describe it. Every quantity is exact in a double; an exponent e
 // is carried as 2^e, and as 0 where there is none.
 static inline double floor_to(double x, double grid) { return __builtin_floor(x / grid) * grid; }
@@ -124,12 +126,13 @@ __attribute__((optimize("O3"))) static void accumulate(Fiber* lanes, const Value
         double special = non_finite[n] + c;
         d[m][n] = __builtin_fabs(special) < 0x1p128 ? finite : special;
       }
-      for (int n = 0; n < SIDE; ++n) d[m][n] = d[m][n] == d[m][n] ? d[m][n] : __builtin_bit_cast(float, 0xFFC00000);
     }
   }
 }
 
 #else
+
+constexpr u32 NAN_RESULT = 0x7FC00000;
 
 static double scale_of(Fiber* lanes, Operand MatrixCall::*operand, int i, int block) {
   const MatrixCall& first = call_of(lanes, 0);
@@ -181,7 +184,7 @@ static void matrix_instruction(Fiber* lanes) {
     for (int n = 0; n < SIDE; ++n) d[m][n] = held(m, n);
   accumulate(lanes, a, b, d);
   for (int m = 0; m < SIDE; ++m)
-    for (int n = 0; n < SIDE; ++n) held(m, n) = d[m][n];
+    for (int n = 0; n < SIDE; ++n) held(m, n) = d[m][n] == d[m][n] ? d[m][n] : __builtin_bit_cast(float, NAN_RESULT);
 }
 
 }  // namespace host

@@ -1,0 +1,64 @@
+"""Faults in the kernels' own source, which the fuzzer must find, shrink and name."""
+
+import functools
+
+import pytest
+
+import lpemu as lp
+from lpemu.kernels.attention import AttentionKernel
+from lpemu.kernels.convert import ConvertKernel
+from lpemu.kernels.gemm import GemmKernel
+from lpemu.kernels.planted import PLANTED
+from lpemu.testing import Fuzzer
+from lpemu.testing.convert import conversions, judge_conversion
+from lpemu.testing.search import search
+from lpemu.testing.shipped import comparison_for, limits_of
+
+ON_TEN_SEEDS = [
+    "sink-descale-unfolded",
+    "sink-wrong-frame",
+    "descale-index-drift",
+    "late-k-jump",
+    "zero-group-nan",
+    "sink-dropped",
+]
+
+
+@pytest.fixture(autouse=True)
+def host_compiler(compiler):
+    compiler("host")
+
+
+def fuzzer_with(kernel_type, fault, folder):
+    kernel = kernel_type("gfx1250", edits=[PLANTED[kernel_type.source][fault]])
+    return Fuzzer(kernel, **comparison_for(kernel), failures=folder), limits_of(kernel).problems()
+
+
+@pytest.mark.parametrize("fault", PLANTED["attention"])
+def test_an_attention_fault_is_found_shrunk_and_named(fault, tmp_path):
+    fuzzer, problems = fuzzer_with(AttentionKernel, fault, tmp_path)
+    failure = fuzzer.run(problems, 30).failure
+    assert failure.suspects[0] == fault
+    problem = lp.load(failure.golden_file).problem
+    assert len(problem.sequences) == 1 and problem.lse_shape[2] <= 2 and problem.dim == 16
+    assert problem.heads == (4 if fault == "gqa-head-mapping" else 1)
+    assert fuzzer.rerun(failure.golden_file).status == "fail"
+    # Shrinking takes most of the time, so benchmarks/host_backend.py does it for the other seeds.
+    for seed in range(1, 10 if fault in ON_TEN_SEEDS else 0):
+        assert search(fault, fuzzer.judge, problems, 30, seed, shrink_seconds=0).status == "fail"
+
+
+@pytest.mark.parametrize("fault", PLANTED["gemm"])
+def test_a_gemm_fault_is_found_shrunk_and_named(fault, tmp_path):
+    fuzzer, problems = fuzzer_with(GemmKernel, fault, tmp_path)
+    failure = fuzzer.run(problems, 30).failure
+    assert failure.suspects[0] == fault and failure.problem.m == failure.problem.n == 1
+
+
+@pytest.mark.parametrize("fault", PLANTED["convert"])
+def test_a_conversion_fault_is_found(fault):
+    kernel = ConvertKernel(edits=[PLANTED["convert"][fault]])
+    report = search(
+        fault, functools.partial(judge_conversion, kernel), conversions(kernel), 30, shrink_seconds=0
+    )
+    assert report.status == "fail" and "x[" in report.failure.smallest.text
