@@ -33,7 +33,8 @@ def test_the_real_sample_passes_itself_and_rejects_faults(lpemu, shared):
 
 
 def test_options_give_what_python_gives(lpemu):
-    line = "--format fp8 --descales ph --heads 6 --kv-heads 2 --mode group --queries 9,4 --keys 20,7 --dim 32 --v-dim 16"
+    line = "--format fp8 --descales ph --heads 6 --kv-heads 2 --mode group --queries 9,4 --keys 20,7"
+    line += " --dim 32 --v-dim 16"
     line += " --kv-padded-lengths 24,8 --layout bshd --out-layout bhsd --bias alibi --sink=-1,2,3,4,5,-inf --seed 7"
     assert (
         lpemu(

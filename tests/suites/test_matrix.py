@@ -75,8 +75,9 @@ def test_cks_flags_add_up(suite):
 def test_one_suite_holds_every_kind_and_its_own_files(suite, tmp_path):
     (tmp_path / "mine.toml").write_text('base = "ck-gfx1250"\nkey_tile = 64\n')
     np.savez(tmp_path / "qkv.npz", **dict.fromkeys("qkv", np.linspace(-1, 1, 640).reshape(1, 1, 20, 32)))
+    np.savez(tmp_path / "ab.npz", a=np.ones((3, 32)), b=np.ones((32, 4)))
     text = """include = [
-        { recipe = "sm90", m = 3, n = 4, k = 32, target = "sm89" },
+        { recipe = "sm90", inputs = "ab.npz", quantize = "row", target = "sm89" },
         { recipe = "rope-float32", tokens = 2, pairing = "interleaved" },
         { recipe = "mine.toml", inputs = "qkv.npz", quantize = "bs", sink = true },
     ]"""

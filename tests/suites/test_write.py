@@ -114,9 +114,9 @@ def test_a_full_disk_harms_no_earlier_file(expected, monkeypatch):
     def no_space(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with progress.listening(At(5, lambda: monkeypatch.setattr(os, "fsync", no_space))):
-        with pytest.raises(OSError, match="No space"):
-            lp.write_suite("suite.toml", "one", force=True)
+    fills_up = At(5, lambda: monkeypatch.setattr(os, "fsync", no_space))
+    with progress.listening(fills_up), pytest.raises(OSError, match="No space"):
+        lp.write_suite("suite.toml", "one", force=True)
     assert contents("one") == expected
 
 

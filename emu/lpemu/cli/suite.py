@@ -8,8 +8,10 @@ import typer
 from lpemu.cli import options as shared
 from lpemu.cli.options import say
 from lpemu.files.golden import canonical_json
+from lpemu.suites.cases import Case
 from lpemu.suites.manifest import MANIFEST
 from lpemu.suites.matrix import SHIPPED, Suite
+from lpemu.suites.workers import workers
 from lpemu.suites.write import write_suite
 
 app = typer.Typer()
@@ -23,12 +25,20 @@ def suite(
     scheduler: shared.Scheduler = None,
     force: Annotated[bool, typer.Option("--force", help="Write even the cases that are done.")] = False,
     list_cases: Annotated[bool, typer.Option("--list", help="Print the cases, and write nothing.")] = False,
+    digests: Annotated[
+        bool, typer.Option("--digests", help="Print each case's digest, and write nothing.")
+    ] = False,
 ) -> None:
     """Write the golden files of a matrix of cases, and their manifest. Run it again to resume."""
     cases = Suite(suite)
     if list_cases:
         for name, options in cases.rows():
             say(f"{name}  {canonical_json(options)}")
+        return
+    if digests:
+        with workers(jobs, scheduler) as pool:
+            for line in pool.map(Case.digest_line, cases, Case):
+                say(line)
         return
     if output is None:
         raise ValueError("give the folder to write as -o FOLDER, or --list to see the cases")

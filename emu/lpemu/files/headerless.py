@@ -14,6 +14,7 @@ from lpemu.formats.record import Format
 # Digits that always tell two float32 values apart, and those that C++ streams print by default.
 FULL_DIGITS, USUAL_DIGITS = 9, 6
 _MOST_BYTES_PER_NUMBER = 200
+_SEPARATORS = str.maketrans(',;"', "   ")
 _VALUES_SAMPLED_FOR_DIGITS = 4096
 
 
@@ -72,7 +73,7 @@ def read_text(path: Path, shape: tuple[int, ...]) -> Array:
 
 def _numbers(lines: Iterable[str]) -> Iterator[float]:
     for number, line in enumerate(lines, 1):
-        for word in line.partition("#")[0].replace(",", " ").split():
+        for word in line.partition("#")[0].translate(_SEPARATORS).split():
             try:
                 yield float(word)
             except ValueError:

@@ -111,7 +111,7 @@ def parse_ck_flags(command: str) -> CkFlags:
 
 def _flags(command: str) -> dict[str, str]:
     try:
-        words = shlex.split(re.sub(r"\\\s", " ", command), comments=True)
+        words = shlex.split(re.sub(r"\\\s|[^\S\n]", " ", command), comments=True)
     except ValueError as error:
         raise ValueError(f"CK's flags cannot be split into words: {str(error).lower()}") from None
     # A prompt, variables and a launcher with flags of its own may come before the program.

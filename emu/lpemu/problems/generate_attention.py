@@ -77,7 +77,7 @@ def random_attention(
     format, mask = get_format(format), parse_mask(mask)
     if descales is None:
         descales = "none" if format.bits > 8 else "bs" if format.bits == 8 else "mx"
-    _check_kind(descales, format)
+    _check_rules(descales, format, v_powers_of_two)
     if heads is None:
         heads, kv_heads = (
             (4, 2) if kv_heads is None else (2 * whole_number("kv_heads", kv_heads, 1), kv_heads)
@@ -144,7 +144,7 @@ def quantize_attention(
     "none" only rounds. Padding becomes zeros, and has no say in any descale.
     """
     format = get_format(format)
-    _check_kind(kind, format)
+    _check_rules(kind, format, v_powers_of_two)
     for name in ("q_descale", "k_descale", "v_descale"):
         if options.get(name) is not None:
             raise ValueError(f"{name} is given, but quantizing makes the descales; give real values alone")
@@ -171,7 +171,9 @@ def quantize_attention(
     return dataclasses.replace(real, **made)
 
 
-def _check_kind(kind: str, format: Format) -> None:
+def _check_rules(kind: str, format: Format, v_powers_of_two: bool) -> None:
+    if not isinstance(v_powers_of_two, bool):
+        raise TypeError(f"v_powers_of_two must be true or false, not {v_powers_of_two!r}")
     if kind not in DESCALES:
         raise unknown("kind of descale", kind, DESCALES)
     if not format.signed:

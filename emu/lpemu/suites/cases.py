@@ -1,7 +1,6 @@
 """One case of a suite, of any kind, and the golden file that it stands for."""
 
 import hashlib
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,8 +9,6 @@ from typing import Any
 from lpemu.base.kinds import module_for
 from lpemu.files.golden import Golden, canonical_json, make_golden
 from lpemu.pipelines.recipe import Recipe
-from lpemu.problems.generate_rope import with_tables
-from lpemu.suites import attention
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,21 +29,12 @@ class Case:
 
     def golden(self) -> Golden:
         with naming(self.name):
-            if self.recipe.family != "attention":
-                return make_golden(_generator(self.recipe.family)(**self.options), self.recipe, self.origin)
             options = self.options if self.inputs is None else self.options | {"inputs": self.inputs}
-            problem, recipe = attention.build(options, self.recipe)
+            problem, recipe = module_for("suites", self.recipe.family).build(options, self.recipe)
             return make_golden(problem, recipe, self.origin)
 
-
-def keywords(kind: str) -> tuple[str, ...]:
-    """The options that a case of this kind takes."""
-    if kind == "attention":
-        return attention.KEYWORDS
-    # RoPE's generator hands its other keywords to the function that makes its tables.
-    functions = [_generator(kind), *([with_tables] if kind == "rope" else [])]
-    parameters = (x for function in functions for x in inspect.signature(function).parameters.values())
-    return ("seed", *(x.name for x in parameters if x.kind == x.KEYWORD_ONLY))
+    def digest_line(self) -> str:
+        return f"{self.golden().digest()}  {self.name}"
 
 
 def short_digest(text: str) -> str:
@@ -59,7 +47,3 @@ def naming(case: str) -> Iterator[None]:
         yield
     except (ValueError, TypeError) as error:
         raise ValueError(f"case {case}: {error}") from None
-
-
-def _generator(kind: str) -> Any:
-    return getattr(module_for("problems", f"generate_{kind}"), f"random_{kind}")

@@ -23,6 +23,7 @@ from lpemu.problems.generate_gemm import quantize_gemm, random_gemm
 _TENSORS = ("a", "b", "a_descale", "b_descale", "a_scales", "b_scales")
 _GENERATED = inspect.signature(random_gemm).parameters
 _FOR_INPUTS = ("format", "b_format", "out_format", "layout", "block", "scale_format", "b_scale_format")
+KEYWORDS = (*_GENERATED, "inputs", "quantize", "rule")
 _PREFERRED_FORMATS = ("e4m3fn", "e4m3fnuz", "bf16", "fp16")
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lpemu.base.checks import unknown, whole_number
+from lpemu.base.kinds import module_for
 from lpemu.base.records import to_plain
 from lpemu.files.fields import store
 from lpemu.files.golden import canonical_json, tensors_digest
@@ -19,14 +20,15 @@ from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array
 from lpemu.pipelines.recipe import Recipe
 from lpemu.pipelines.recipes import get_recipe
-from lpemu.suites.attention import read_case_inputs
-from lpemu.suites.cases import Case, keywords, naming, short_digest
+from lpemu.suites.cases import Case, naming, short_digest
 
 MOST_CASES = 1_000_000
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
 _LARGEST_FILE = 1 << 20
 _SECTIONS = ("description", "recipe", "seeds", "options", "matrix", "exclude", "include")
+# The options that bear on how input files are read.
+_FOR_READING = ("format", "quantize", "layout")
 _LONGEST_LABEL, _LONGEST_NAME = 48, 180
 
 
@@ -72,7 +74,7 @@ class Suite:
             inputs = None
             if "inputs" in options:
                 with naming(name):
-                    reading = tuple((key, options[key]) for key in ("format", "quantize") if key in options)
+                    reading = tuple(item for item in options.items() if item[0].endswith(_FOR_READING))
                     inputs, digest = self._inputs(tuple(_listed(options["inputs"])), reading, recipe)
                 fingerprint = short_digest(fingerprint + digest)
             yield Case(name, recipe, options, fingerprint, inputs)
@@ -140,7 +142,6 @@ class Suite:
                         raise unknown(f"{key} in [[exclude]]", value, dict.fromkeys(map(repr, values[key])))
 
     def _checked_rows(self) -> Iterator[str]:
-        known = functools.cache(keywords)
         for name, options in self.rows():
             with naming(name):
                 if not isinstance(options.get("recipe"), str):
@@ -148,9 +149,10 @@ class Suite:
                         'it needs a recipe, such as recipe = "ck-gfx1250" at the top of the file'
                     )
                 kind = self._recipe(options.pop("recipe"), options.pop("target", None))[0].family
+                known = module_for("suites", kind).KEYWORDS
                 for key in options:
-                    if key not in known(kind):
-                        raise unknown(f"option for {kind}", key, known(kind))
+                    if key not in known:
+                        raise unknown(f"option for {kind}", key, known)
             yield name
 
     def _find_recipe(self, name: str, target: str | None) -> tuple[Recipe, str]:
@@ -167,7 +169,7 @@ class Suite:
         self, files: tuple[str, ...], reading: Any, recipe: Recipe
     ) -> tuple[dict[str, Any], str]:
         sources = [parse_source(file, self.path.parent) for file in files]
-        inputs = read_case_inputs(sources, dict(reading), recipe)
+        inputs = module_for("suites", recipe.family).read_case_inputs(sources, dict(reading), recipe)
         tensors: dict[str, Array] = {}
         plain = {name: store(name, value, tensors) for name, value in inputs.items()}
         return inputs, canonical_json(plain) + tensors_digest(tensors)
