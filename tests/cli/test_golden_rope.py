@@ -33,7 +33,7 @@ def test_a_cbtable_gives_a_golden_file_that_checks_and_explains(capsys):
     case = golden("--cbtable rope.cbtable --target wormhole --first-position 4096 --reader-tile-bytes 2048")
     report = capsys.readouterr().out
     assert (
-        report.count("Float16_b  32×32  2048") == 7
+        report.count("Float16_b  32x32  2048") == 7
         and "HiFi4, 32-bit Dst" in report
         and "simulator" in report
     )

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import lpemu as lp
 from lpemu import tensix
 from lpemu.base.records import from_plain, to_plain
-from lpemu.targets.record import Unit
+from lpemu.targets.record import Exp2, Unit
 from lpemu.targets.rules import FmaChain, TensixPhases
 from tests.tensix.patterns import BF16, assert_same, from_bits
 
@@ -43,8 +45,19 @@ def test_a_transposed_gemm_keeps_the_left_matrix_in_src_b():
     assert (result.out != lp.matmul(b.T, a.T, target="blackhole-lofi")).any()
 
 
+def test_a_loop_that_holds_the_left_matrix_in_the_lanes_sends_it_to_src_b():
+    """Attention does. With one key and a scale of 1, a row's LSE is its score."""
+    q, k = lp.cast(np.random.default_rng(0).standard_normal((2, 1, 1, 70, 64)), "bf16")
+    target = replace(lp.get_target("blackhole-lofi"), exp2=Exp2())
+    problem = lp.Attention(q, k[:, :, :1], k[:, :, :1], scale=1)
+    lse = lp.emulate(problem, lp.get_recipe("ck-gfx1250").replace(target=target)).lse
+    np.testing.assert_allclose(lse, lp.matmul(q, problem.k.mT, target=target)[..., 0], atol=1e-5)
+
+
 def test_a_gemm_packs_its_output():
-    a, b = lp.cast(np.random.default_rng(0).standard_normal((2, 64, 64)), "bf16")
+    # Short sums often end on a tie.
+    a = lp.cast(np.random.default_rng(0).standard_normal((64, 2)), "bf16")
+    b = a.T
     dst, result = lp.matmul(a, b, target="wormhole"), lp.emulate(lp.Gemm(a, b, "bf16"), "wormhole")
     assert_same(result.out, tensix.pack(dst))
     assert (result.out != dst.astype(BF16)).any()

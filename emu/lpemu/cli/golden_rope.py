@@ -107,7 +107,7 @@ def rope(
     if chosen.buffers:
         say("")
         rows = (
-            (b.index, ROLES.get(b.index, "not used"), b.format, f"{b.tile_rows}×{b.tile_cols}", b.tile_bytes)
+            (b.index, ROLES.get(b.index, "not used"), b.format, f"{b.tile_rows}x{b.tile_cols}", b.tile_bytes)
             for b in chosen.buffers
         )
         print_table(("cb", "holds", "format", "tile", "tile bytes"), rows)

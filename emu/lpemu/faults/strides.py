@@ -62,7 +62,7 @@ def _misread(tensor: Array | Quantized, row_axis: int, tile_rows: int | None) ->
     numbers: Array = np.arange(array.size // columns).reshape(array.shape[:-1])
     astray = numbers
     if tile_rows is not None:
-        within = np.indices(numbers.shape, sparse=True)[row_axis] % tile_rows
+        within = np.indices(numbers.shape)[row_axis] % tile_rows
         astray = within * (numbers.strides[row_axis] // numbers.itemsize)
     starts = np.minimum((numbers - astray) * row_bytes + astray * columns, stored.size)
     memory = np.pad(stored.ravel(), (0, row_bytes))

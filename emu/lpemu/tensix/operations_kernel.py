@@ -25,13 +25,17 @@ from lpemu.tensix.pack_lanes import bfp_decoded, bfp_encoded, in_buffer
 def _read(values: Values, place: int, count: int) -> Block:
     if values.wide:
         return load_some(pointer_to(values.array, 0, i32), place, count)
-    return convert(load_some(pointer_to(values.array, 0, u16), place, count), i32) << 16
+    # Without AVX-512, a partial access to 16-bit values goes lane by lane.
+    halves = pointer_to(values.array, 0, u16)
+    return convert(load(halves, place) if count == LANES else load_some(halves, place, count), i32) << 16
 
 
 @compiled
 def _write(values: Values, place: int, bits: Block, count: int) -> None:
     if values.wide:
         store_some(pointer_to(values.array, 0, i32), place, bits, count)
+    elif count == LANES:
+        store(pointer_to(values.array, 0, u16), place, convert(bits >> 16, u16))
     else:
         store_some(pointer_to(values.array, 0, u16), place, convert(bits >> 16, u16), count)
 

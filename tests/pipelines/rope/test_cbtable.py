@@ -90,7 +90,7 @@ def test_an_error_names_its_line(read, line, message):
     ("text", "message"),
     [
         ("math_fidelity 4\n", "no cb line"),
-        (CLEAN.replace("cb 5", "cb 6"), r"needs cb 5 \(partner·sin\)"),
+        (CLEAN.replace("cb 5", "cb 6"), r"needs cb 5 \(partner\*sin\)"),
         (CLEAN.replace("2 Float16_b", "2 Float16"), r"line 6: cb 2 \(cos\) is Float16"),
         (CLEAN.replace("Float16_b", "Float32") + "cb 9 Float16", "line 4: .* unpacked as Float16, like cb 9"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),

@@ -11,7 +11,7 @@ from lpemu.targets.tenstorrent import tensix_rule
 from lpemu.tensix.buffers import Buffer
 
 # The circular buffers of the Tensix kernel. Its reader fills the first four, and its writer drains the last.
-ROLES = {0: "x", 1: "partner", 2: "cos", 3: "signed sin", 4: "x·cos", 5: "partner·sin", 16: "output"}
+ROLES = {0: "x", 1: "partner", 2: "cos", 3: "signed sin", 4: "x*cos", 5: "partner*sin", 16: "output"}
 INPUTS, STAGING, OUTPUT = (0, 1, 2, 3), (4, 5), 16
 
 # For each arithmetic, the fields that it has no use for, and the values that they may hold.

@@ -6,7 +6,22 @@ from typing import Any
 from lpemu.formats.lanes import load_values, rounded
 from lpemu.native.compiler import compiled
 from lpemu.native.cpu import LANES
-from lpemu.native.simd import Block, f32, fma, full, gather, i32, load, store, store_some, view, where
+from lpemu.native.simd import (
+    Block,
+    convert,
+    f32,
+    fma,
+    full,
+    gather,
+    i32,
+    load,
+    pointer_to,
+    store,
+    store_some,
+    u16,
+    view,
+    where,
+)
 from lpemu.pipelines.rope.job import OnGpu, OnTensix, Source, Staging
 from lpemu.targets.kernels.panel import with_nan_bits
 from lpemu.targets.kernels.tensix_lanes import product_of, sum_of
@@ -18,6 +33,9 @@ _QUIET_NAN = 0x7FC00000
 
 @compiled
 def _read(source: Source, place: int, count: int) -> Block:
+    if count >= LANES and source.codec.mantissa_bits == 7:
+        # The usual case, bf16, needs no mask, which without AVX-512 would be applied lane by lane.
+        return convert(load(pointer_to(source.codes, 0, u16), place), i32) << 16
     return view(load_values(source.codes, place, count, source.codec), i32) & source.kept
 
 
