@@ -31,6 +31,7 @@ _SIGNIFICANT = 5.0
 _TIE_SHARE, _TIE_ERRORS = 1e-6, 3.0
 _LEAST_ROW_SCALE = 0.05
 _PARTIAL_SHARE = 0.3
+_FLOOR_BIAS = 0.02
 
 
 class _Fit(NamedTuple):
@@ -56,7 +57,7 @@ class _Observation:
         )
         if self.judge.expectation.witness is not None and errors.shape[-1] > 8:
             # A flooring accumulator lowers whole rows, which must not count for or against a fault.
-            errors -= errors.mean(axis=-1, keepdims=True) * np.float32(0.9)
+            errors -= np.clip(errors.mean(axis=-1, keepdims=True), -_FLOOR_BIAS, 0)
         errors *= np.float32(errors.shape[-1] ** -0.5)
         if self.lse is None or result.lse is None:
             return errors

@@ -55,15 +55,18 @@ def _heat_map(values: Array, down: str, across: str) -> str:
     for axis, extent in enumerate(values.shape):
         for index in range(0, extent, 1 << max((extent - 1).bit_length() - (3 if axis else 2), 0)):
             if axis:
-                place = f'x="{_LEFT + width * (index + 0.5) / extent:.0f}" y="{_TOP + height + 16}" text-anchor="middle"'
+                x = _LEFT + width * (index + 0.5) / extent
+                place = f'x="{x:.0f}" y="{_TOP + height + 16}" text-anchor="middle"'
             else:
                 place = (
                     f'x="{_LEFT - 5}" y="{_TOP + height * (index + 0.5) / extent + 4:.0f}" text-anchor="end"'
                 )
             labels.append(f"<text {place}>{index}</text>")
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {_TOP + height + _BELOW}" role="img" aria-label="error by {escape(down)} and {escape(across)}">'
-        f'<g transform="translate({_LEFT} {_TOP}) scale({width / columns} {height / rows})" shape-rendering="crispEdges">'
+        f'<svg viewBox="0 0 {_WIDTH} {_TOP + height + _BELOW}" role="img" '
+        f'aria-label="error by {escape(down)} and {escape(across)}">'
+        f'<g transform="translate({_LEFT} {_TOP}) scale({width / columns} {height / rows})" '
+        'shape-rendering="crispEdges">'
         f'{paths}</g><rect x="{_LEFT}" y="{_TOP}" width="{width}" height="{height}" fill="none" stroke="#d0d7de"/>'
         f"{''.join(labels)}</svg>"
     )

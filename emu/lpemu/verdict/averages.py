@@ -15,10 +15,10 @@ from lpemu.verdict.verdict import Finding
 
 # Multiples of the witness's gain and bias, and of its noise, which grows as the root of the bits lost.
 _WITNESS_DRIFT, _WITNESS_NOISE = 2.0, 1.5
-_WITNESS_STANDARD_ERRORS = 3.0
+_WITNESS_STANDARD_ERRORS = 2.0
 _ALIAS_MARGIN = 1.5
 # Rows whose gain is less certain than this count for less.
-_TYPICAL_SIGMA = 0.05
+_TYPICAL_SIGMA = 0.015
 _FLOAT32_SLACK = 2.0**-22
 
 
@@ -124,12 +124,14 @@ def judge_averages(
     alias = _ALIAS_MARGIN * np.abs(pool.mean(np.stack(sums[-4:]) / norm**2)).max(axis=0) + _FLOAT32_SLACK
     # Too few rows for Student's bound still cannot be further off than each of them may be.
     furthest = pool.mean(counted(reach + 2 * rounding))
+    level = sums.reference_sum / (norm * columns**0.5)
     student, findings = pool.student(), []
     for name, values in errors._asdict().items():
         low, high = -alias, alias
         for drift in drifts:
-            if isinstance(size := getattr(drift, name), np.ndarray) or size:
-                low, high = _widened(low, high, pool.mean(counted(size)), drift.along, drift.against)
+            low, high = _widened(
+                low, high, pool.mean(counted(_size(drift, name, level))), drift.along, drift.against
+            )
         if witness is not None:
             low, high = _widened_by_witness(low, high, name, witness, weights, twins)
         mean = pool.mean(values)
@@ -138,6 +140,13 @@ def judge_averages(
             chance = np.fmin(chance, sigmas(len(mean)) * pool.sigma_of_mean(counted(gain_sigma)))
         findings.append(_finding(grid, name, mean, low - chance, high + chance))
     return findings
+
+
+def _size(drift: Drift, name: str, level: Array) -> Array | float:
+    """A gain counts as noise too, and as bias as far as the row lies along the ones."""
+    if name == "gain":
+        return drift.gain
+    return drift.bias + drift.gain * level if name == "bias" else drift.noise + abs(drift.gain)
 
 
 def _widened(low: Array, high: Array, mean: Array, along: float, against: float) -> tuple[Array, Array]:

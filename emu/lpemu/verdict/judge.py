@@ -21,9 +21,11 @@ _MISMATCHES_SHOWN = 4
 _MUST_MATCH = ("measured", "simulator")
 # An output that lies much closer to the emulation than the witness does rules the witness's arithmetic out.
 _LEAST_ROWS_TO_NARROW = 8
-_NARROWING_MARGIN = 8
-_SHARES = (1 / 512, 1 / 64, 1 / 8)
+_NARROWING_MARGIN = 6
+_SHARES = (1 / 64, 1 / 16, 1 / 4)
 _CLOSE = 0.05
+# The limits are themselves computed in float32.
+_HEADROOM = 1.001
 
 
 class Judge:
@@ -162,7 +164,7 @@ class Judge:
         if limits.row_gain is not None:
             limit = np.fmin(limit, limits.row_gain)
         # Where y and g differ, each lies within its rounding's reach of its own unrounded value.
-        gain, limit = sums.along / norm_squared, limit + 2 * sums.rounding_along / norm_squared
+        gain, limit = sums.along / norm_squared, limit * _HEADROOM + sums.rounding_along / norm_squared
         used = np.abs(gain) / np.where(limit > 0, limit, np.inf)
         worst = int(used.argmax())
         detail = (

@@ -19,13 +19,14 @@ class RowSums(NamedTuple):
     """Each is [groups, rows]. With r the reference, g that rounded, y the output, over the finite elements:"""
 
     norm_squared: Array  # Σ r²
+    reference_sum: Array  # Σ r
     along: Array  # Σ (y − g)·r
     offset: Array  # Σ (y − g)
     distance: Array  # Σ |y − g|
     error_squared: Array  # Σ (y − r)²
     error_sum: Array  # Σ (y − r)
     rounding_squared: Array  # Σ h², where h is the furthest that rounding to y can have moved a value
-    rounding_along: Array  # Σ h·|r|, over the elements where y differs from g
+    rounding_along: Array  # Σ (h + |g − r|)·|r|, over the elements where y differs from g
     limit_along: Array  # Σ limit·|r|
     limit_squared: Array  # Σ limit²
     # The largest (|y − r| − h) / limit, which is Inf where only one of y and g is finite.

@@ -47,7 +47,9 @@ def _alias(job: RowJob, r: Block, golden: Block, nudge: float, usable: Block) ->
 
 @compiled
 def _sum_row(job: RowJob, row: int) -> None:
-    norm = along = offset = distance = squared = error_sum = rounding = rounding_along = full(0, f64, 1)
+    norm = level = along = offset = distance = squared = error_sum = rounding = rounding_along = full(
+        0, f64, 1
+    )
     limit_along = limit_squared = alias_0 = alias_1 = alias_2 = alias_3 = full(0, f64, 1)
     worst = non_finite = telling = full(0, f32, 1)
     step = _PART_OF_A_STEP / (1 << job.codec.mantissa_bits)
@@ -87,10 +89,11 @@ def _sum_row(job: RowJob, row: int) -> None:
         difference, error = wide_y - convert(where(usable, golden, 0), f64), wide_y - wide_r
         reach, wide_limit = where(usable & (wide_r != 0), reach, 0), where(usable, wide_limit, 0)
         norm, along = fma(wide_r, wide_r, norm), fma(difference, wide_r, along)
+        level += wide_r
         offset, distance = offset + difference, distance + abs(difference)
         squared, error_sum = fma(error, error, squared), error_sum + error
         rounding = fma(reach, reach, rounding)
-        rounding_along = fma(where(same, 0, reach), abs(wide_r), rounding_along)
+        rounding_along = fma(where(same, 0, reach + abs(error - difference)), abs(wide_r), rounding_along)
         limit_along, limit_squared = (
             fma(wide_limit, abs(wide_r), limit_along),
             fma(wide_limit, wide_limit, limit_squared),
@@ -103,6 +106,7 @@ def _sum_row(job: RowJob, row: int) -> None:
 
     sums = (
         total(norm),
+        total(level),
         total(along),
         total(offset),
         total(distance),

@@ -12,6 +12,9 @@ from lpemu.targets.rules import AlignedSum, LateC
 NARROW_BITS = 11
 # No measured unit keeps fewer bits of 16-bit products than Volta.
 WIDE_BITS = 23
+# Where nearly all products are exact, neither a sample nor a typical row shows the few that are cut. So a
+# sum is always allowed to lose this many of the coarsest unit's last places.
+STRAY_TERMS = 1
 
 
 def is_known(unit: Unit) -> bool:

@@ -40,9 +40,13 @@ def _p_clipped(problem: Attention, recipe: AttentionRecipe, correct: Result) -> 
     if (format := p_format(problem, recipe)).bits != 8:
         return
     for factor in (2.0**format.max_exponent, format.max):
+        sound = recipe.replace(p_scaling="fixed", p_factor=factor, lazy_rescale=0)
+        unclipped = emulate(problem, sound)
         for threshold in (4, 8):
-            stale = recipe.replace(p_scaling="fixed", p_factor=factor, lazy_rescale=threshold)
-            yield f"P scaled by {factor:g}, rescaled after {threshold} binades", emulate(problem, stale)
+            stale = emulate(problem, sound.replace(lazy_rescale=threshold))
+            # Where little is clipped, this is mostly another sound kernel, which must not take the blame.
+            if _distance(stale, unclipped) > _distance(unclipped, correct):
+                yield f"P scaled by {factor:g}, rescaled after {threshold} binades", stale
 
 
 @fault(
@@ -80,6 +84,11 @@ def _fnuz_mixup(problem: Attention, recipe: AttentionRecipe, correct: Result) ->
 @fault("lse-base2", "LSE is a base-2 logarithm", "the kernel's LSE, given to the check")
 def _lse_base2(problem: Attention, recipe: AttentionRecipe, correct: Result) -> Result | None:
     return None if correct.lse is None else dataclasses.replace(correct, lse=correct.lse * np.float32(LOG2_E))
+
+
+def _distance(first: Result, second: Result) -> float:
+    assert first.unrounded is not None and second.unrounded is not None
+    return float(np.nansum(np.square(first.unrounded - second.unrounded, dtype=np.float64)))
 
 
 def _in_other_layout(tensor: Array) -> Array:

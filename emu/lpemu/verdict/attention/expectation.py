@@ -24,8 +24,8 @@ from lpemu.verdict.allowance import Expectation, Limits, Witness, row_hashes, si
 from lpemu.verdict.attention.grid import attention_grid
 from lpemu.verdict.attention.job import Model
 from lpemu.verdict.attention.limits import Reference, derive_limits
-from lpemu.verdict.attention.scores import float32_error, score_errors
-from lpemu.verdict.witnesses import NARROW_BITS, WIDE_BITS, coarse_bits, coarsest_unit, is_known
+from lpemu.verdict.attention.scores import score_errors
+from lpemu.verdict.witnesses import NARROW_BITS, STRAY_TERMS, WIDE_BITS, coarse_bits, coarsest_unit, is_known
 
 _SIGNED = tuple(name for name, format in FORMATS.items() if format.signed)
 # Computes the weights of any problem in float32, and rounds nothing.
@@ -42,14 +42,15 @@ PLAIN_RECIPE = AttentionRecipe(
 # Hopper's fp8 rule, the coarsest that has been measured.
 _HOPPER_BITS = 13
 _HOPPER_LIKE = Unit(_SIGNED, AlignedSum(32, _HOPPER_BITS, result_bits=_HOPPER_BITS))
-_WITNESS_STEP, _LEAST_WITNESS_ROWS = 4, 8
+# A quarter of a row tile fills the lanes of one vector.
+_WITNESS_STEP, _LEAST_WITNESS_ROWS = 4, 14
 
 
 def expect(problem: Attention, recipe: AttentionRecipe | None) -> Expectation:
     reference, limits, witness = (
         _any_sound_kernel(problem) if recipe is None else _with_recipe(problem, recipe)
     )
-    weights = FP32 if problem.codes[2].dtype == np.float64 else problem.formats[2]
+    weights = _weight_format(problem)
     return Expectation(
         grid=attention_grid(problem, recipe),
         reference=reference,
@@ -59,6 +60,11 @@ def expect(problem: Attention, recipe: AttentionRecipe | None) -> Expectation:
         twins=row_hashes(problem.codes[0]).reshape(-1, problem.lse_shape[-1]),
         sound_spread=weights.epsilon / 2,
     )
+
+
+def _weight_format(problem: Attention) -> Format:
+    """The format that a kernel rounds P to: that of V."""
+    return FP32 if any(codes.dtype == np.float64 for codes in problem.codes) else problem.formats[2]
 
 
 def _model(problem: Attention, weights: Format, **unknowns: float) -> Model:
@@ -74,6 +80,7 @@ def _model(problem: Attention, weights: Format, **unknowns: float) -> Model:
         sum_error=(keys / 8 + 32) * 2.0**-WIDE_BITS,
         floor_step=0,
         shrink_step=0,
+        stray_floor=0,
         sigmas=sigmas(math.prod(problem.out_shape)),
     )
     return Model._make((model._asdict() | unknowns).values())
@@ -93,19 +100,22 @@ def _with_recipe(
     result = run_plan(plan)
     assert result.lse is not None
     qk, pv = plan.units
-    coarse_scores = score_errors(problem, [] if is_known(qk) else [coarsest_unit(qk)])
+    scores = score_errors(problem, [] if is_known(qk) else [coarsest_unit(qk)])
     model = _model(
         problem, p_format(problem, recipe), knows_rounding=True, every_code_may_flip=bool(recipe.lazy_rescale)
     )
-    if is_known(pv):
+    if not is_known(pv):
+        model = model._replace(stray_floor=STRAY_TERMS * 2.0 ** -coarse_bits(pv))
+    else:
         # A known unit cuts differently once any bit of its input differs, by a random walk of its steps.
         steps = max(sequence.keys.length for sequence in problem.sequences) / pv.rule.step + 1
         model = model._replace(sum_error=model.sum_error + 4 * math.sqrt(steps) * 2.0 ** -coarse_bits(pv))
 
     def limits(share: float) -> Limits:
         floor_step = 0 if is_known(pv) else max(share * 2.0 ** -coarse_bits(pv) / 2, 2.0**-WIDE_BITS)
-        errors = share * coarse_scores + float32_error(problem)
-        derived = derive_limits(problem, plan, reference, model._replace(floor_step=floor_step), errors)
+        derived = derive_limits(
+            problem, plan, reference, model._replace(floor_step=floor_step), scores, share
+        )
         # Where there is a witness, it measures the drifts, which the model can only bound.
         return derived if witness is None else dataclasses.replace(derived, drifts=(derived.drifts or ())[1:])
 
@@ -121,17 +131,17 @@ def _witness(plan: Plan) -> Witness:
         return range(first, first + count, max(1, min(_WITNESS_STEP, count // _LEAST_WITNESS_ROWS)))
 
     result = run_plan(dataclasses.replace(plan, units=Units(*map(coarsest_unit, plan.units))), choose_rows)
-    assert result.unrounded is not None and result.lse is not None
-    return Witness(result.unrounded, (result.lse > -np.inf).reshape(-1, result.lse.shape[-1]))
+    assert result.unrounded is not None
+    computed = heads_first(result.unrounded, plan.problem.out_layout).any(axis=-1)
+    return Witness(result.unrounded, computed.reshape(-1, computed.shape[-1]))
 
 
 def _any_sound_kernel(problem: Attention) -> tuple[Result, Callable[[float], Limits], None]:
     answer, peaks = truth_and_peaks(problem)
     unrounded = answer.out.astype(np.float32)
     result = Result(round_output(unrounded, problem.out_format, "nearest_even"), answer.lse, unrounded)
-    wide = problem.codes[0].dtype == np.float64 or problem.codes[2].dtype == np.float64
     plain = as_plain_problem(problem)
-    weights = FP32 if wide else problem.formats[2]
+    weights = _weight_format(problem)
     narrow = weights.bits <= 8
     floor_bits, shrink_bits = (NARROW_BITS, _HOPPER_BITS) if narrow else (WIDE_BITS, WIDE_BITS)
     shrink_step = 2.0**-shrink_bits / math.sqrt(problem.v_dim)
@@ -139,13 +149,12 @@ def _any_sound_kernel(problem: Attention) -> tuple[Result, Callable[[float], Lim
     if problem.descales == "mx":
         # P has block scales there, so it does not underflow as a whole.
         model = model._replace(p_least=2 * weights.min_positive / weights.max)
-    errors = np.full(problem.lse_shape[:2], float32_error(problem))
-    if not wide and problem.formats[0].bits <= 8:
-        errors += score_errors(problem, [coarsest_unit(Unit(("e4m3fn",), FmaChain())), _HOPPER_LIKE])
+    coarse_units = [coarsest_unit(Unit(("e4m3fn",), FmaChain())), _HOPPER_LIKE]
+    scores = score_errors(problem, coarse_units if weights != FP32 and problem.formats[0].bits <= 8 else [])
     plan = make_plan(plain, PLAIN_RECIPE.resolved(plain))
     return (
         result,
-        lambda _: derive_limits(problem, plan, _reference(problem, result, peaks), model, errors),
+        lambda _: derive_limits(problem, plan, _reference(problem, result, peaks), model, scores, 1),
         None,
     )
 

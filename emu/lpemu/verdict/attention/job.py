@@ -15,7 +15,7 @@ from lpemu.targets.product import BoundUnit
     GAIN_VARIANCE,  # Σ a²·G²
     SCORE_ERROR,  # Σ w·(the error of the key's logit)
     SCORE_GAIN,  # the gain if every logit is low by its error
-    KEY_WEIGHT,  # Σ w, which is what the sink leaves
+    COHERENT_GAIN,  # Σ a·G, the gain if all errors agree in sign
     LIVE_KEYS,  # how many keys have w > 0
     SHRINK,  # the gain lost to an accumulator that truncates below its own leading bit
     UNSCALED_GAIN,  # the gain when P is rounded with no scale; and with two other scales
@@ -42,6 +42,8 @@ class Model(NamedTuple):
     # What the second product loses of each term: relative to its largest term, and to the accumulator.
     floor_step: float
     shrink_step: float
+    # What a few terms of a tile may lose even if most are exact, relative to its largest term.
+    stray_floor: float
     sigmas: float
 
 
@@ -54,12 +56,13 @@ class LimitJob(NamedTuple):
     v_dim: int
     key_extent: int
     # Per row: the reference [rows, v_dim] and its norm; LSE and the largest logit in log2 units; and what
-    # takes max|q|·max|k| to the error of a logit.
+    # takes a score's size to the error of a logit.
     reference: F32s
     norms: F32s
     log2_lse: F32s
     log2_peak: F32s
     score_error: F32s
+    channels: F32s
     # Per key, the factor from a code's value to V over `v_norms`, which is per KV head.
     v_factors: F32s
     v_norms: F32s
@@ -75,6 +78,7 @@ class LimitJob(NamedTuple):
     lane_sums: F32s
     key_sizes: F32s
     column_sizes: F32s
+    column_sums: F32s
     values: F32s
     squares: F32s
     pulls: F32s
@@ -82,3 +86,4 @@ class LimitJob(NamedTuple):
     bounds: F32s
     variances: F32s
     floors: F32s
+    shared: F32s

@@ -21,6 +21,7 @@ from lpemu.targets.rules import FmaChain
 from lpemu.verdict.allowance import Drift, Limits
 from lpemu.verdict.attention import job
 from lpemu.verdict.attention.job import LimitJob, Model
+from lpemu.verdict.attention.scores import ScoreErrors
 
 _KERNEL = Kernel("lpemu.verdict.attention.limits_kernel", "observe")
 _FLOAT32_UNIT = Unit(("fp32",), FmaChain())
@@ -38,9 +39,9 @@ class Reference(NamedTuple):
 
 
 def derive_limits(
-    problem: Attention, plan: Plan, reference: Reference, model: Model, score_error: Array
+    problem: Attention, plan: Plan, reference: Reference, model: Model, scores: ScoreErrors, share: float
 ) -> Limits:
-    """`plan` computes the problem's weights. `score_error` [batch, heads] is per unit of max|q|·max|k|."""
+    """`plan` computes the problem's weights. `share` scales the coarse units' errors."""
     v_factors, v_norms = _value_units(problem, plan)
     true_norms = np.sqrt(np.einsum("...d,...d->...", reference.out, reference.out, dtype=np.float64))
     least = v_norms.repeat(problem.heads // problem.kv_heads, axis=1)[..., None] * np.float64(_LEAST_NORM)
@@ -55,7 +56,7 @@ def derive_limits(
         plan.problem.q if isinstance(plan.problem.q, Quantized) else None,
         plan.recipe.key_tile or 0,
     )
-    per_row = norms, reference.lse * LOG2_E, reference.peak * LOG2_E, score_error[..., None] * to_logit
+    per_row = norms, reference.lse * LOG2_E, reference.peak * LOG2_E, scores.at(share)[..., None] * to_logit
     k_descale = plan.problem.k_descale
 
     def run(split: int) -> None:
@@ -69,6 +70,7 @@ def derive_limits(
             v_factors.shape[-1],
             reference.out,
             *(np.ascontiguousarray(values, np.float32) for values in per_row),
+            scores.channels,
             v_factors,
             v_norms,
             k_descale is not None and k_descale.ndim == 3,
@@ -91,6 +93,8 @@ def derive_limits(
         element, sums = np.zeros_like(element), np.zeros_like(sums)
         run(split)
         element, sums = element + earlier[0], sums + earlier[1]
+    # A row that has no unit of its own has no gain to test.
+    sums[job.GAIN_BOUND][true_norms < least] = sums[job.GAIN_VARIANCE][true_norms < least] = np.inf
     flat = (-1, problem.lse_shape[-1])
     return _limits(
         model,
@@ -105,9 +109,14 @@ def _limits(model: Model, element: Array, sums: Array, lse: Array) -> Limits:
     steps_lost = sums[job.LIVE_KEYS] * (model.shrink_step * math.sqrt(element.shape[-1]) / 16)
     # A row's gain is off by at most the norm of what flooring loses, and by far less unless its signs agree.
     systematic = (
-        np.abs(sums[job.SHRINK]) + steps_lost + np.abs(sums[job.FLOOR_GAIN]) + sums[job.FLOOR_BIAS] / 4
+        np.abs(sums[job.SHRINK]) + steps_lost + np.abs(sums[job.FLOOR_GAIN]) + sums[job.FLOOR_BIAS] / 16
     )
-    row_gain = np.minimum(sums[job.GAIN_BOUND], model.sigmas * sigma + sums[job.AMPLITUDE]) + systematic
+    coherent = np.maximum(np.abs(sums[job.COHERENT_GAIN]), sums[job.AMPLITUDE])
+    row_gain = (
+        np.minimum(sums[job.GAIN_BOUND], model.sigmas * sigma + coherent)
+        + systematic
+        + np.abs(sums[job.SCORE_GAIN]) / 2
+    )
     lse_limit = (
         sums[job.SCORE_ERROR]
         + model.sum_error
@@ -131,7 +140,7 @@ def _limits(model: Model, element: Array, sums: Array, lse: Array) -> Limits:
             Drift(
                 model.sum_error + sums[job.SCORE_ERROR] / 4,
                 noise / 4 + np.abs(sums[job.SHRINK]),
-                np.sqrt(sums[job.NOISE]) + systematic / 2,
+                np.sqrt(sums[job.NOISE]) + sums[job.FLOOR_BIAS] / 32,
             ),
         )
     return Limits(element, "statistical", row_gain, sigma, drifts, lse_limit)
@@ -166,6 +175,7 @@ def _scratch(key_tile: int, columns: int) -> tuple[Array, ...]:
             lane_sums=ROWS_AT_ONCE * job.ROW_SUMS,
             key_sizes=key_tile + LANES,
             column_sizes=columns,
+            column_sums=columns,
             values=key_tile * columns,
             squares=key_tile * columns,
             pulls=by_key,
@@ -173,5 +183,6 @@ def _scratch(key_tile: int, columns: int) -> tuple[Array, ...]:
             bounds=by_column,
             variances=by_column,
             floors=by_column,
+            shared=by_column,
         ).values()
     )

@@ -5,8 +5,8 @@ Each row works in units of its own norm, and V in units of its largest value, so
 
 import math
 
-from lpemu.formats.codec import NEAREST_EVEN
-from lpemu.formats.lanes import exponent_of, rounded
+from lpemu.formats.codec import NEAREST_EVEN, TOWARD_ZERO
+from lpemu.formats.lanes import exponent_of, power_of_two, rounded
 from lpemu.native.compiler import call_kernel, compiled, record_reader
 from lpemu.native.cpu import LANES
 from lpemu.native.simd import (
@@ -17,12 +17,15 @@ from lpemu.native.simd import (
     f64,
     fma,
     full,
+    i32,
     largest,
     load,
+    load_some,
     maximum,
     minimum,
     sqrt,
     store,
+    total,
     where,
 )
 from lpemu.pipelines.attention.job import TileView
@@ -32,12 +35,12 @@ from lpemu.targets.product import Product
 from lpemu.verdict.attention.job import (
     AMPLITUDE,
     AMPLITUDE_SQUARED,
+    COHERENT_GAIN,
     FLOOR_BIAS,
     FLOOR_GAIN,
     FULL_RANGE_GAIN,
     GAIN_BOUND,
     GAIN_VARIANCE,
-    KEY_WEIGHT,
     LIVE_KEYS,
     NOISE,
     ODD_SCALE_GAIN,
@@ -110,11 +113,13 @@ def _begin(job: LimitJob, view: TileView) -> None:
             store(job.bounds, place, zero)
             store(job.variances, place, zero)
             store(job.floors, place, zero)
+            store(job.shared, place, zero)
         for index in range(ROW_SUMS):
             store(job.lane_sums, (panel * ROW_SUMS + index) * LANES, zero)
         size, scale = zero, zero + (job.mx_blocks == 0)
         for index in range(job.dim):
-            size = maximum(abs(load(work.queries, (panel * job.qk_depth + index) * LANES)), size)
+            query = load(work.queries, (panel * job.qk_depth + index) * LANES)
+            size = maximum(abs(query) * job.channels[view.tile.kv_row * job.dim + index], size)
         for block in range(job.mx_blocks):
             scale = maximum(
                 load(work.query_scales, (panel * (job.qk_depth // job.mx_block) + block) * LANES), scale
@@ -129,18 +134,22 @@ def _begin(job: LimitJob, view: TileView) -> None:
 
 
 @compiled
-def _load_tile(job: LimitJob, view: TileView) -> None:
-    """The size of each key, V in its own units, and the size of each column of V."""
+def _load_tile(job: LimitJob, view: TileView) -> float:
+    """The size of each key, V in its own units, and the size and sum of each column of V. Returns V's RMS."""
     work, tile = view.work, view.tile
     for key in range(view.softmax.key_tile):
         size, scale = full(0, f32, 1), f32(job.mx_blocks == 0)
-        for index in range(0, job.qk_depth, LANES):
-            size = maximum(abs(load(work.keys, key * job.qk_depth + index)), size)
+        for index in range(0, job.dim, LANES):
+            # Lanes past the end give 0/0, which the maximum skips.
+            channels = load_some(job.channels, tile.kv_row * job.dim + index, job.dim - index)
+            size = maximum(abs(load(work.keys, key * job.qk_depth + index)) / channels, size)
         for block in range(job.mx_blocks):
             scale = max(scale, work.key_scales[key * job.mx_blocks + block])
         job.key_sizes[key] = largest(size) * scale * (work.key_descales[key] if job.scales_scores else f32(1))
     for column in range(0, view.v_rows, LANES):
         store(job.column_sizes, column, full(0, f32, 1))
+        store(job.column_sums, column, full(0, f32, 1))
+    energy = full(0, f32, 1)
     for key in range(view.softmax.key_tile):
         factor = job.v_factors[
             tile.kv_row * job.key_extent + tile.key_start + min(tile.start + key, tile.key_count - 1)
@@ -152,11 +161,16 @@ def _load_tile(job: LimitJob, view: TileView) -> None:
             store(job.values, key * view.v_rows + column, value)
             store(job.squares, key * view.v_rows + column, value * value)
             store(job.column_sizes, column, maximum(abs(value), load(job.column_sizes, column)))
+            store(job.column_sums, column, load(job.column_sums, column) + value)
+            energy = fma(value, value, energy)
+    return math.sqrt(
+        total(energy) / (job.v_dim * max(min(view.softmax.key_tile, tile.key_count - tile.start), 1))
+    )
 
 
 @compiled
-def _flip(job: LimitJob, view: TileView, panel: int, key: int, p: Block, error: Block) -> Block:
-    """How far the rounded p moves if p is off by `error`."""
+def _rerounding(job: LimitJob, view: TileView, panel: int, key: int, p: Block, error: Block) -> Block:
+    """How far the rounding error of p can change, if p is off by the relative `error`."""
     softmax, model = view.softmax, job.model
     scale = full(1 / softmax.p_factor, f32, 1)
     if softmax.p_group:
@@ -164,11 +178,21 @@ def _flip(job: LimitJob, view: TileView, panel: int, key: int, p: Block, error: 
     code, scaled = load(view.work.rounded_p, (panel * view.pv_depth + key) * LANES), p / scale
     if model.every_code_may_flip:
         error += 1 / (1 << model.p_codec.mantissa_bits)
-    above = rounded(fma(scaled, error, scaled), model.p_codec, softmax.p_rounding, softmax.p_saturates)
+    raised = fma(scaled, error, scaled)
+    if not softmax.lazy:
+        # No p exceeds that of the row's maximum.
+        raised = minimum(maximum(power_of_two(full(softmax.p_offset, i32, 1)) / scale, scaled), raised)
+    above = rounded(raised, model.p_codec, softmax.p_rounding, softmax.p_saturates)
     below = rounded(fma(scaled, -error, scaled), model.p_codec, softmax.p_rounding, softmax.p_saturates)
     flip = maximum(above - code, code - below)
     # A group's scale may itself lie at a tie, which changes the step of its smallest codes.
-    return (flip + minimum(scaled, model.p_least) if softmax.p_group else flip) * scale
+    if softmax.p_group:
+        flip += minimum(scaled, model.p_least)
+    reach = 1.0 if softmax.p_rounding == TOWARD_ZERO else 0.5
+    any_rounding = maximum(
+        raised * (reach / (1 << model.p_codec.mantissa_bits)), minimum(raised, 2 * reach * model.p_least)
+    )
+    return minimum(fma(scaled, error, flip), fma(abs(code - scaled), 1 + error, any_rounding)) * scale
 
 
 @compiled
@@ -177,7 +201,7 @@ def _rounding_error(job: LimitJob, relative: Block, scale: float) -> Block:
 
 
 @compiled
-def _weigh(job: LimitJob, view: TileView, panel: int) -> None:
+def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
     """Leaves each key's amplitude in `pulls`, and its square beside it."""
     work, model, keys = view.work, job.model, view.softmax.key_tile
     shift, log2_lse = load(work.shifts, panel * LANES), per_lane(job.log2_lse, work.lane_rows, panel)
@@ -190,16 +214,16 @@ def _weigh(job: LimitJob, view: TileView, panel: int) -> None:
         fma(abs(shift) + 4, _ROUNDING_ERROR, model.fixed_error),
     )
     # The largest logit errs too, and shifts every p of the tile.
-    typical_key = f32(0)
+    largest_key = f32(0)
     for key in range(keys):
-        typical_key = max(typical_key, job.key_sizes[key])
+        largest_key = max(largest_key, job.key_sizes[key])
     half_step, full_range = 0.5 / (1 << model.p_codec.mantissa_bits), min(model.p_codec.largest, 2.0**15)
     underflow = top_weight * model.p_least * 0.5
-    # An accumulator's leading bit is at most that of the row's largest element, about three times its RMS.
-    truncated = model.shrink_step / to_units
+    # The weight at which a typical term is as small as the accumulator's last kept bit.
+    truncated = model.shrink_step / (to_units * v_rms)
 
     amplitude = squared = gain_bound = gain_variance = score_error = score_gain = full(0, f32, 1)
-    weight_sum = live = shrink = unscaled = ranged = odd = heaviest = full(0, f32, 1)
+    coherent = live = shrink = unscaled = ranged = odd = heaviest = full(0, f32, 1)
     for key in range(keys):
         place = (panel * keys + key) * LANES
         p = load(work.p, place)
@@ -212,34 +236,36 @@ def _weigh(job: LimitJob, view: TileView, panel: int) -> None:
             ),
             _LARGEST_ERROR,
         )
-        moved = weight * (own_error * (1 + own_error) + model.sum_error)
+        # A floor only lowers a logit, so it lies within half its error of a centre, which SCORE_GAIN accounts for.
+        shifted = weight * own_error * (1 + own_error)
         if model.knows_rounding:
             relative_error = minimum(
-                fma(lane_error, typical_key - job.key_sizes[key], own_error), _LARGEST_ERROR
+                fma(lane_error, largest_key - job.key_sizes[key], own_error), _LARGEST_ERROR
             )
-            moved = fma(
-                _flip(job, view, panel, key, p, relative_error * (1 + relative_error)), to_weight, moved
-            )
+            changed = _rerounding(job, view, panel, key, p, relative_error * (1 + relative_error))
+            rerounded = fma(weight, model.sum_error, changed * to_weight)
+            lever = abs(pull)
         else:
             relative = weight * to_relative
-            moved += maximum(weight * half_step, minimum(weight, underflow))
+            rerounded = fma(weight, model.sum_error, maximum(weight * half_step, minimum(weight, underflow)))
+            # A kernel that sums the rounded P moves the denominator as well.
+            lever = maximum(abs(pull), abs(pull - 1))
             shrink = fma(minimum(weight, truncated), pull, shrink)
             unscaled = fma(_rounding_error(job, relative, 1.0), pull, unscaled)
             ranged = fma(_rounding_error(job, relative, full_range), pull, ranged)
             odd = fma(
                 where(relative < 0.999, _rounding_error(job, relative, full_range * _ODD_SCALE), 0), pull, odd
             )
-        moved = where(weight > 0, moved, 0)
-        # A kernel that sums the rounded P, like any error in a logit, moves the denominator as well.
-        reach = moved * maximum(abs(pull), abs(pull - 1))
+        moved = where(weight > 0, fma(shifted, 0.5, rerounded), 0)
+        reach = where(weight > 0, fma(shifted * 0.5, abs(pull - 1), rerounded * lever), 0)
         amplitude, squared = amplitude + moved, fma(moved, moved, squared)
         gain_bound, gain_variance = gain_bound + reach, fma(reach, reach, gain_variance)
         score_error, score_gain = (
             fma(weight, own_error, score_error),
             fma(weight * own_error, 1 - pull, score_gain),
         )
-        weight_sum, live, heaviest = (
-            weight_sum + weight,
+        coherent, live, heaviest = (
+            fma(moved, pull, coherent),
             live + convert(weight > 0, f32),
             maximum(weight, heaviest),
         )
@@ -253,7 +279,7 @@ def _weigh(job: LimitJob, view: TileView, panel: int) -> None:
         (GAIN_VARIANCE, gain_variance),
         (SCORE_ERROR, score_error),
         (SCORE_GAIN, score_gain),
-        (KEY_WEIGHT, weight_sum),
+        (COHERENT_GAIN, coherent),
         (LIVE_KEYS, live),
         (SHRINK, shrink),
         (UNSCALED_GAIN, unscaled * top_weight),
@@ -262,17 +288,22 @@ def _weigh(job: LimitJob, view: TileView, panel: int) -> None:
     )
     for index, amount in sums:
         _add(job, panel, index, amount)
-    lost = live * heaviest * to_units * model.floor_step
+    # Errors that agree in sign, as when P underflows, act on the mean of V.
+    per_key = amplitude * to_units * (1 / max(min(keys, view.tile.key_count - view.tile.start), 1))
+    lost = fma(live, model.floor_step, model.stray_floor) * heaviest * to_units
     for column in range(view.v_rows):
         place = (panel * view.v_rows + column) * LANES
         store(job.floors, place, fma(lost, job.column_sizes[column], load(job.floors, place)))
+        store(job.shared, place, fma(per_key, abs(job.column_sums[column]), load(job.shared, place)))
 
 
 @compiled
 def _end(job: LimitJob, view: TileView) -> None:
     work, model = view.work, job.model
     for panel in range(view.tile.panels):
-        amplitude, spread = _sum(job, panel, AMPLITUDE), sqrt(_sum(job, panel, AMPLITUDE_SQUARED))
+        amplitude = _sum(job, panel, AMPLITUDE) + _sum(job, panel, SCORE_ERROR) * 0.5
+        coherent = maximum(abs(_sum(job, panel, COHERENT_GAIN)), amplitude)
+        spread = sqrt(_sum(job, panel, AMPLITUDE_SQUARED))
         norm, shrink = per_lane(job.norms, work.lane_rows, panel), abs(_sum(job, panel, SHRINK))
         shrink += _sum(job, panel, LIVE_KEYS) * (model.shrink_step * math.sqrt(job.v_dim) / 16)
         for column in range(job.v_dim):
@@ -284,7 +315,9 @@ def _end(job: LimitJob, view: TileView) -> None:
             )
             worst_case = fma(amplitude, abs(direction), load(job.bounds, place))
             by_chance = fma(
-                fma(spread, abs(direction), sqrt(variance)), model.sigmas, amplitude * abs(direction)
+                fma(spread, abs(direction), sqrt(variance)),
+                model.sigmas,
+                maximum(load(job.shared, place), coherent * abs(direction)),
             )
             store(
                 job.bounds,
@@ -311,12 +344,12 @@ def observe(view: TileView, number: int, count: int) -> None:
     )
     if number == 0:
         _begin(job, view)
-    _load_tile(job, view)
+    v_rms = _load_tile(job, view)
     for place in range(0, panels * keys * LANES, LANES):
         store(job.pulls, place, full(0, f32, 1))
     _multiply(job, panels, (keys, columns, columns, 1), job.values, job.directions, job.pulls)
     for panel in range(panels):
-        _weigh(job, view, panel)
+        _weigh(job, view, panel, v_rms)
     for place in range(0, keys * columns, LANES):
         store(job.values, place, abs(load(job.values, place)))
     _multiply(job, panels, (columns, keys, 1, columns), job.values, job.pulls, job.bounds)
