@@ -7,15 +7,16 @@ from lpemu.kernels.build import Edit, build
 from lpemu.kernels.errors import BuildError, Unavailable
 from lpemu.kernels.runner import Output, launch
 
-SOURCE = '#include "wave.h"\n#include "own.h"\nKERNEL(answer, 64, int* out) { *out = OWN + EXTRA + 100; }\n'
+SOURCE = '#include "wave.h"\n#include "my parts/own.h"\nKERNEL(answer, 64, int* out) { *out = OWN + EXTRA + 100; }\n'
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch, compiler):
     compiler("host")
     monkeypatch.setenv("LPEMU_CACHE_DIR", str(tmp_path / "cache"))
-    (tmp_path / "own.h").write_text("#define OWN 1\n")
-    (tmp_path / "my kernel.hip").write_text(SOURCE)
+    (tmp_path / "my parts").mkdir()
+    (tmp_path / "my parts/own.h").write_text("#define OWN 1\n")
+    (tmp_path / "my kernel.hip").write_bytes(SOURCE.encode() + "// ±\r\n".encode("latin-1"))
     return tmp_path / "my kernel.hip"
 
 
@@ -28,10 +29,18 @@ def test_the_cache_follows_headers_macros_and_edits(source, monkeypatch):
     assert answer(source) == 111
     assert answer(source, extra=20) == 121
     assert answer(source, edits=[Edit("+ 100", "+ 200")]) == 211
-    source.with_name("own.h").write_text("#define OWN 2\n")
+    (source.parent / "my parts/own.h").write_text("#define OWN 2\n")
     assert answer(source) == 112
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("compiled again"))
     assert answer(source) == 112
+
+
+@pytest.mark.parametrize("backend", ["amd", "cuda"])
+def test_gpu_builds_follow_headers_too(source, compiler, backend):
+    compiler(backend)
+    before = build(source, backend=backend, defines={"EXTRA": 0}).path.read_bytes()
+    (source.parent / "my parts/own.h").write_text("#define OWN 2\n")
+    assert build(source, backend=backend, defines={"EXTRA": 0}).path.read_bytes() != before
 
 
 def test_a_damaged_cache_entry_is_rebuilt(source):

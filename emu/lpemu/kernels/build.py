@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -78,7 +79,7 @@ def _version(compiler: tuple[str, ...]) -> str:
 
 def _flags(arch: Arch, backend: str) -> list[str]:
     """Every back end turns contraction off and keeps float32 subnormals."""
-    common = ["-std=c++17", f"-DARCH_{arch.name.upper()}=1", "-Ihip"]
+    common = ["-std=c++17", f"-DARCH_{arch.name.upper()}=1"]
     if backend == "cuda":
         code = "-gencode=arch=compute_90a,code=sm_90a"
         return ["-x", "cu", *common, code, "-cubin", "--fmad=false", "--resource-usage"]
@@ -102,12 +103,10 @@ def _flags(arch: Arch, backend: str) -> list[str]:
 
 
 def _read_sources(source: Path, edits: Sequence[Edit]) -> dict[str, str]:
-    """The files of a build by relative name: the layer, the source, and the headers that lie beside it."""
-    files = {f"{path.parent.name}/{path.name}": path for path in sorted(PACKAGE.glob("*/*.h"))}
-    folder = "hip" if source.parent == PACKAGE / "hip" else "source"
-    files |= {f"{folder}/{path.name}": path for path in (*sorted(source.parent.glob("*.h")), source)}
-    main = f"{folder}/{source.name}"
-    texts = {name: files[name].read_text(encoding="utf-8-sig") for name in (main, *files)}
+    """The source and then the layer's headers, by their names in the folder where a build takes place."""
+    files = {f"{'hip' if source.parent == PACKAGE / 'hip' else 'source'}/{source.name}": source}
+    files |= {f"{path.parent.name}/{path.name}": path for path in sorted(PACKAGE.glob("*/*.h"))}
+    texts = {name: path.read_text("utf-8-sig", "surrogateescape") for name, path in files.items()}
     for edit in edits:
         places = [name for name, text in texts.items() for _ in range(text.count(edit.old))]
         if len(places) != 1:
@@ -136,6 +135,17 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def _own_headers(source: Path) -> dict[Path, bytes]:
+    """The files outside the layer that a source includes by a name in quotes, and those that they include."""
+    found, pending = {}, [source]
+    while pending:
+        if (path := pending.pop().resolve()) not in found and path.is_file():
+            found[path] = path.read_bytes()
+            names = map(os.fsdecode, re.findall(rb'#\s*include\s*"([^"\n\0]+)"', found[path]))
+            pending += [folder / name for name in names for folder in (path.parent, source.parent)]
+    return found
+
+
 def _cached_log(path: Path) -> str | None:
     """The compiler's log of a cached binary, or None if that is missing or damaged."""
     try:
@@ -150,7 +160,7 @@ def _compile(command: list[str], texts: Mapping[str, str], path: Path, label: st
     with tempfile.TemporaryDirectory(prefix="lpemu-build-") as folder:
         for name, text in texts.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
-            Path(folder, name).write_text(text, encoding="utf-8")
+            Path(folder, name).write_text(text, "utf-8", "surrogateescape")
         done = subprocess.run(
             [*command, "-o", "binary"], cwd=folder, capture_output=True, text=True, errors="replace"
         )
@@ -185,9 +195,11 @@ def build(
     compiler = find_compiler(backend)
     texts = _read_sources(file, edits)
     macros = [f"-D{name}={value}" for name, value in (defines or {}).items()]
-    command = [*compiler, *_flags(record, backend), *macros, *flags, next(iter(texts))]
+    shipped = file.parent == PACKAGE / "hip"
+    folders, headers = ([], {}) if shipped else ([f"-I{file.parent}", "-Ihip"], _own_headers(file))
+    command = [*compiler, *_flags(record, backend), *folders, *macros, *flags, next(iter(texts))]
     processor = cpu_description() if backend == "host" else ""
-    key = _digest(repr((command, _version(compiler), processor, texts)).encode())[:24]
+    key = _digest(repr((command, _version(compiler), processor, texts, headers)).encode())[:24]
     path = _writable_cache() / f"{file.stem}-{record.name}-{key}{SUFFIXES[backend]}"
     log = _cached_log(path)
     if log is None:

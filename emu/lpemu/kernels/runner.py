@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -45,6 +46,10 @@ Argument: TypeAlias = Array | Output | np.generic | int | float | None
 @functools.cache
 def worker_for(backend: str) -> Worker:
     return Worker()
+
+
+# A forked child must not talk to its parent's workers.
+os.register_at_fork(after_in_child=worker_for.cache_clear)
 
 
 def device_name(backend: str) -> str:

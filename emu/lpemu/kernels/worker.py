@@ -38,10 +38,11 @@ def checked_timeout(seconds: float) -> float:
     return seconds
 
 
-def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
+def _end(process: subprocess.Popen[bytes], connection: Connection, parent: int) -> None:
     connection.close()
-    process.kill()
-    process.wait()
+    if os.getpid() == parent:
+        process.kill()
+        process.wait()
 
 
 class Worker:
@@ -61,7 +62,7 @@ class Worker:
             command = [sys.executable, "-u", "-c", _START, str(theirs.fileno()), *sys.path]
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         self._connection = Connection(ours.detach())
-        self._stop = weakref.finalize(self, _end, self._process, self._connection)
+        self._stop = weakref.finalize(self, _end, self._process, self._connection, os.getpid())
 
     def stop(self) -> None:
         if self._stop is not None:

@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import pickle
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -127,6 +128,13 @@ class Isolated:
 
     def __post_init__(self) -> None:
         checked_timeout(self.timeout)
+        for name, value in self.keywords.items():
+            try:
+                pickle.dumps(value)
+            except (pickle.PicklingError, TypeError, AttributeError) as error:
+                raise TypeError(
+                    f"{name} cannot be sent to the kernel's process ({error}); use isolate=False"
+                ) from None
 
     @classmethod
     def named(cls, reference: str, **options: Any) -> "Isolated":

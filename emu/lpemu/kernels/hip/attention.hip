@@ -16,6 +16,7 @@ constexpr double LOG2_E = 1.4426950408889634, LN_2 = 0.6931471805599453;
 // In the softmax, lanes i, i + 16, ... share row i. Of every 16 keys each takes RUN in a row.
 constexpr int RUN = TILE * TILE / WAVE, SCORES = KEYS / TILE * RUN, SCORES_PER_GROUP = SCORES / GROUPS;
 DEVICE int own_row() { return lane_id() % TILE; }
+DEVICE bool leads_row() { return lane_id() < TILE; }
 DEVICE int own_key(int n) { return n / RUN * TILE + lane_id() / TILE * RUN + n % RUN; }
 
 DEVICE float row_max(float x) {
@@ -128,7 +129,7 @@ DEVICE void quantize_p(const float (&p)[SCORES], bool scaled, u8* codes, u8* sca
       // A group of zeros must not be divided by a scale of zero.
       scale_code = larger(scale_code, 1);
     }
-    scale_codes[group] = scale_code;
+    if (leads_row()) scale_codes[group] = scale_code;
     float inverse = divide(1.0f, float_from(scale_code << 23));
     UNROLL for (int n = first; n < first + SCORES_PER_GROUP; ++n) codes[own_key(n)] = narrow<E4M3>(p[n] * inverse);
   }
@@ -240,7 +241,7 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
       const float rescale = weight(m);
       l = fused(rescale, l, row_sum(sum));
       m = new_m;
-      row_factors[wave_id()][own_row()] = rescale;
+      if (leads_row()) row_factors[wave_id()][own_row()] = rescale;
       quantize_p(s, scaled_p, p_panel + (wave_row + own_row()) * KEYS, p_scales + (wave_row + own_row()) * GROUPS);
     }
     barrier();
@@ -269,9 +270,9 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
   if (v_descale && !shape.v_block) normalizer = normalizer * v_descale[0];
   float row_lse = divide(double(biased ? m : m * c), LOG2_E) + natural_log(l);
   if (walk.tiles <= 0) normalizer = 0, row_lse = raw_sink == -infinity() ? raw_sink : raw_sink * c;
-  if (lane_id() < TILE && i < sequence.queries) lse[query_rows(false, 1).at(i)] = row_lse;
+  if (leads_row() && i < sequence.queries) lse[query_rows(false, 1).at(i)] = row_lse;
 
-  row_factors[wave_id()][own_row()] = normalizer;
+  if (leads_row()) row_factors[wave_id()][own_row()] = normalizer;
   wave_barrier();
   UNROLL for (int part = 0; part < MOST_DIM / TILE; ++part) {
     UNROLL for (int n = 0; n < RUN; ++n) {
