@@ -130,12 +130,12 @@ def _stage(name: str, error: Array, reference: Array, total: Array) -> Stage:
         return Stage(name, math.inf, math.inf, math.nan, math.nan, error)
     if not error.any():
         return Stage(name, 0.0, 0.0, 0.0, 0.0, error)
-    energy = np.vdot(reference, reference)
+    energy = np.sum(reference * reference)
     return Stage(
         name,
-        rms=float(np.sqrt(np.vdot(error, error) / energy)),
+        rms=float(np.sqrt(np.sum(error * error) / energy)),
         largest=float(abs(error).max()),
-        gain=float(np.vdot(error, reference) / energy),
-        share=float(np.vdot(error, total) / np.vdot(total, total)),
+        gain=float(np.sum(error * reference) / energy),
+        share=float(np.sum(error * total) / np.sum(total * total)),
         error=error,
     )
