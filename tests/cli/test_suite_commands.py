@@ -67,6 +67,7 @@ def test_a_folder_that_strays_from_its_manifest_is_refused(refused, suite):
     assert "exists and is not from an export" in refused("export golden/seed0.safetensors -o golden")
     assert "not a folder" in refused("check golden outputs/seed0.npy")
     assert "not both" in refused("suite small.toml -o golden --jobs 2 --scheduler ''")
+    assert "must be an address" in refused("suite small.toml -o golden --scheduler tcp://127.0.0.1:x")
     assert "did you mean 'ck-matrix'" in refused("suite ck-matrics -o golden")
     Path("golden/seed1.safetensors").write_bytes(Path("golden/seed0.safetensors").read_bytes())
     assert "not the file that the manifest lists" in refused("check golden outputs")

@@ -135,7 +135,8 @@ def test_scales_leave_an_output_worth_comparing(flags, init):
         "./bin/tile_example_fmha_fwd -s=9 -mask=b:3,0",
         "$ HIP_VISIBLE_DEVICES=1 build/bin/tile_example_fmha_fwd -s=9 \\\n  -mask='b:3,0' 2>&1 | tee fmha.log",
         "rocprofv3 --kernel-trace -- ./tile_example_fmha_fwd -s=9 \\\r\n -mask=b:3,0 >out.txt  # -s=5",
-        "$EXE -s=1 --s=9\N{NO-BREAK SPACE}–mask=b:3,0 -kname=1 -warmup=0 -repeat=1 -timer=cpu -lse=1 -json=1 -jsonfile=fmha_fwd.json",
+        "$EXE -s=1 --s=9\N{NO-BREAK SPACE}–mask=b:3,0 -kname=1 "
+        "-warmup=0 -repeat=1 -timer=cpu -lse=1 -json=1 -jsonfile=fmha_fwd.json",
         "-s=9 -mask=b:3,0 -p_drop=0.0 -drop_seed=3 -drop_offset=1 -drop_prefs=0 -pack_gqa=0 -rotary_interleaved=0 "
         "-rotary_dim=-1 -s_knew=0 -page_block_size=0 -cache_batch_idx=0 -num_splits=1 -q_eff_lens=",
     ],

@@ -173,7 +173,8 @@ def _filled(shape: tuple[int, ...], draw: Callable[[int, int], Array]) -> Array:
 
 
 def _canonical(words: Array, bits: int) -> Array:
-    return np.minimum(words.astype(np.int64).astype(np.float32) * np.float32(2.0**-bits), _JUST_BELOW_ONE)
+    fractions = words.astype(np.int64).astype(np.float32) * np.float32(2.0**-bits)
+    return np.asarray(np.minimum(fractions, _JUST_BELOW_ONE))
 
 
 def _spread(fractions: Array, low: float, high: float) -> Array:

@@ -6,6 +6,7 @@ memory does not grow with the number of jobs.
 
 import collections
 import functools
+import logging
 import multiprocessing
 import os
 import signal
@@ -103,12 +104,21 @@ def _processes(count: int) -> Iterator[Workers]:
 def _cluster(address: str) -> Iterator[Workers]:
     try:
         from distributed import Client, KilledWorker
+        from distributed.comm import get_address_host_port
+        from distributed.utils import silence_logging_cmgr
     except ImportError:
         raise ValueError("a scheduler needs Dask: pip install 'lpemu[dask]'") from None
-    # Without an address, Client would start a cluster of its own.
-    if not address.strip():
-        raise ValueError("the scheduler's address is empty; give one such as tcp://127.0.0.1:8786")
-    with Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False) as client:
+    try:
+        get_address_host_port(address)
+    except (ValueError, NotImplementedError):
+        raise ValueError(
+            f"the scheduler must be an address such as tcp://HOST:8786, not {address!r}"
+        ) from None
+    # Dask logs a traceback for each lost connection, which the errors below say in a line.
+    with (
+        silence_logging_cmgr(logging.CRITICAL),
+        Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False) as client,
+    ):
 
         def count() -> int:
             found = sum(client.nthreads().values())

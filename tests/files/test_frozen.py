@@ -1,0 +1,71 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import lpemu as lp
+from lpemu.base.kinds import KINDS
+from lpemu.base.records import to_plain
+from lpemu.cli.main import main
+from lpemu.files.golden import VERSION
+from lpemu.suites.matrix import Suite
+
+FOLDER = Path(__file__).resolve().parents[2] / "reference/golden"
+FROZEN = sorted(FOLDER.glob("*.safetensors"))
+
+
+def assert_kept(stored, read, where):
+    """A later release may know more fields than the file has, but must keep all of the file's."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_kept(value, read[key], f"{where}.{key}")
+    elif isinstance(stored, list):
+        for n, pair in enumerate(zip(stored, read, strict=True)):
+            assert_kept(*pair, f"{where}[{n}]")
+    else:
+        assert stored == read, where
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_is_frozen_in_the_current_version(kind):
+    assert list(FOLDER.glob(f"v{VERSION}-{kind}-*.safetensors"))
+
+
+@pytest.mark.parametrize("path", FROZEN, ids=lambda path: path.stem)
+def test_a_frozen_file_opens_whole_and_keeps_its_bits(path):
+    data, golden = path.read_bytes(), lp.load(path)
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    metadata, (plain, tensors) = header.pop("__metadata__"), golden.contents
+    assert_kept(json.loads(metadata["lpemu.problem"]), plain["problem"], "problem")
+    assert_kept(json.loads(metadata["lpemu.recipe"]), to_plain(golden.recipe), "recipe")
+    assert {name: list(tensors[name].shape) for name in header} == {
+        name: x["shape"] for name, x in header.items()
+    }
+    assert main(["verify", str(path)]) == 0
+    verdict = lp.check(golden.problem, golden.out, golden.recipe, golden.lse)
+    assert (verdict.status, verdict.exact) == ("pass", True)
+
+
+def test_cks_matrix_keeps_its_digests(capsys):
+    assert main(["suite", "ck-matrix", "--digests"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines == (FOLDER / "ck-matrix.digests").read_text().splitlines()
+    assert len({line.split()[0] for line in lines}) == 119
+
+
+def test_cks_matrix_catches_the_defects_that_ck_had():
+    cases = {case.name: case for case in Suite("ck-matrix")}
+    for name, faults in {
+        "bs-both-window_b-group": [
+            "sink-descale-unfolded",
+            "descale-index-drift",
+            "late-k-jump",
+            "zero-group-nan",
+        ],
+        "ph-prefix-window_t-batch": ["v-descale-truncated", "prefix-off-by-one", "window-off-by-one"],
+        "bias": ["sink-wrong-frame", "causal-anchor"],
+    }.items():
+        golden = cases[name].golden()
+        for fault in faults:
+            out = lp.inject(golden.problem, golden.recipe, fault).out
+            assert lp.check(golden.problem, out, golden.recipe).status == "fail", (name, fault)
