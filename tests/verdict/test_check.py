@@ -271,5 +271,5 @@ class TestCkCriteria:
         assert failed(lp.check(problem, exact * (1 + 1.1 * limit), criteria="ck")) == {"gain"}
 
     def test_unknown_criteria_are_named(self, problem, correct):
-        with pytest.raises(ValueError, match="'allclose'.*derived, ck"):
+        with pytest.raises(ValueError, match=r"'allclose'.*derived, ck"):
             lp.check(problem, correct.out, criteria="allclose")

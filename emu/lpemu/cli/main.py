@@ -1,6 +1,7 @@
 """The `lpemu` command. Each subcommand lives in a module of its own, imported only when it is run."""
 
 import importlib
+import io
 import os
 import sys
 from typing import Any
@@ -76,6 +77,9 @@ def _run(arguments: list[str]) -> int:
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command and return its exit code. Bad input gives one line on stderr."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     try:
         with TerminalListener() as listener, progress.listening(listener):
             return _run(sys.argv[1:] if arguments is None else arguments)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -24,6 +25,10 @@ class Case:
 
     def __hash__(self) -> int:
         return hash((tuple(sorted(self.when)), tuple(sorted(self.then))))
+
+    def without(self, fields: Container[str]) -> "Case":
+        """The case with no say in these fields, so that a value given for one stands even if it is the default."""
+        return Case(self.when, {name: value for name, value in self.then.items() if name not in fields})
 
     def holds(self, facts: dict[str, Any]) -> bool:
         return all(_meets(facts, condition, wanted) for condition, wanted in self.when.items())
@@ -81,6 +86,7 @@ class Recipe:
         self._check_names(changes)
         name = self.name if self.name.endswith(" (changed)") else f"{self.name} (changed)"
         unconfirmed: dict[str, Any] = {"name": name, "evidence": "assumed", "confirmed": ""}
+        unconfirmed["cases"] = tuple(case.without(changes) for case in self.cases)
         return dataclasses.replace(self, **(unconfirmed | changes))
 
     def resolved(self, problem: Any) -> Self:
@@ -91,7 +97,9 @@ class Recipe:
             chosen = self.defaults()
             for case, holds in reversed(list(zip(self.cases, holding, strict=True))):
                 chosen |= case.then if holds else {}
-            unset = {name: x for name, x in chosen.items() if getattr(self, name) == getattr(type(self), name)}
+            unset = {
+                name: x for name, x in chosen.items() if getattr(self, name) == getattr(type(self), name)
+            }
             self._resolutions[holding] = (
                 dataclasses.replace(self, cases=(), **unset) if unset or self.cases else self
             )

@@ -87,7 +87,8 @@ def read_recipe(path: Path) -> Recipe:
         fields |= tomllib.loads(path.read_text(encoding="utf-8-sig"))
         plain: dict[str, Any] = {}
         if "base" in fields:
-            plain = to_plain(_described("base recipe", fields.pop("base")))
+            base = _described("base recipe", fields.pop("base"))
+            plain = to_plain(base) | {"cases": to_plain([case.without(fields) for case in base.cases])}
             if isinstance(own_cases := fields.get("cases"), list):
                 fields["cases"] = own_cases + plain["cases"]
         elif "family" not in fields:

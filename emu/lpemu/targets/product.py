@@ -95,7 +95,8 @@ class BoundUnit(NamedTuple):
 class Product(NamedTuple):
     """sums[panel, row, lane] += Σ_k rows[row, k] · lanes[panel, k, lane], by the unit's rule.
 
-    The kernel's items are panels of LANES lanes. `depth` is a multiple of the unit's. The scales are
+    The kernel's items are panels of LANES lanes. `depth` is a multiple of the unit's, and one of the two
+    strides of `rows` is 1. The scales are
     read only if the unit has a scale block: row_scales[row, block], lane_scales[panel, block, lane].
     """
 

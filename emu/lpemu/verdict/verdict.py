@@ -11,8 +11,8 @@ Status = Literal["pass", "fail", "blind"]
 EVIDENCE_NOTES = {
     "measured": "measured on silicon, so the bits must match",
     "simulator": "matches the vendor's simulator, not compared with silicon; the bits must match",
-    "published": "published by others, so different bits alone do not fail",
-    "assumed": "assumed: no silicon data backs these bits, so different bits alone do not fail",
+    "published": "published by others; no capture that we hold backs these bits",
+    "assumed": "assumed: no silicon data backs these bits",
 }
 _BLIND = (
     "This case cannot tell a right output from zeros or from a flipped sign: its outputs are masked, "

@@ -13,20 +13,19 @@ def per_lane(table: Pointer, indices: Pointer, panel: int) -> Block:
 
 
 @compiled
+def _head_start(tensor: Tensor, head_row: int) -> int:
+    """Where head `head_row` of [batch·heads] starts."""
+    batch, head = divmod(head_row, tensor.heads)
+    return batch * tensor.heads * tensor.length * tensor.dim + head * tensor.head_stride
+
+
+@compiled
 def _decode_row(
-    tensor: Tensor, head_row: int, position: int, present: bool, values: Pointer, room: int
+    tensor: Tensor, head_start: int, position: int, present: bool, values: Pointer, room: int
 ) -> None:
-    """One row of dim values from head `head_row` of [batch·heads], or zeros."""
-    batch, head = head_row // tensor.heads, head_row % tensor.heads
-    place = batch * tensor.heads * tensor.length * tensor.dim + head * tensor.head_stride
-    decode_run(
-        tensor.codes,
-        place + position * tensor.length_stride,
-        tensor.dim if present else 0,
-        tensor.codec,
-        values,
-        room,
-    )
+    """One row of dim values, or zeros."""
+    place = head_start + position * tensor.length_stride
+    decode_run(tensor.codes, place, tensor.dim if present else 0, tensor.codec, values, room)
 
 
 @compiled
@@ -46,7 +45,7 @@ def load_queries(job: AttentionJob, chunk: Chunk, first_head: int, lane_count: i
             + head * scoring.bias_head_stride
             + query * scoring.bias_query_stride
         )
-        _decode_row(q, chunk.batch * q.heads + head, query, True, work.keys, job.qk_depth)
+        _decode_row(q, _head_start(q, chunk.batch * q.heads + head), query, True, work.keys, job.qk_depth)
         panel, within = lane // LANES, lane % LANES
         for index in range(job.qk_depth):
             work.queries[(panel * job.qk_depth + index) * LANES + within] = work.keys[index]
@@ -65,12 +64,12 @@ def descale_index(job: AttentionJob, tile: Tile, key: int) -> int:
 
 @compiled
 def load_keys(job: AttentionJob, tile: Tile) -> None:
-    work, k = job.work, job.k
+    work, k, head_start = job.work, job.k, _head_start(job.k, tile.kv_row)
     for key in range(job.softmax.key_tile):
         source = tile.start + tile.k_offset + key
         present, position = 0 <= source < tile.key_count, tile.key_start + source
         _decode_row(
-            k, tile.kv_row, position, present, pointer_to(work.keys, key * job.qk_depth, f32), job.qk_depth
+            k, head_start, position, present, pointer_to(work.keys, key * job.qk_depth, f32), job.qk_depth
         )
         for block in range(k.scale_columns):
             place = (tile.kv_row * k.length + position) * k.scale_columns + block
@@ -82,11 +81,11 @@ def load_keys(job: AttentionJob, tile: Tile) -> None:
 
 @compiled
 def load_values(job: AttentionJob, tile: Tile) -> None:
-    work, v = job.work, job.v
+    work, v, head_start = job.work, job.v, _head_start(job.v, tile.kv_row)
     for key in range(job.pv_depth):
         present = key < job.softmax.key_tile and tile.start + key < tile.key_count
         row = pointer_to(work.values, key * job.v_rows, f32)
-        _decode_row(v, tile.kv_row, tile.key_start + tile.start + key, present, row, job.v_rows)
+        _decode_row(v, head_start, tile.key_start + tile.start + key, present, row, job.v_rows)
     if job.values.scale_block:
         for group in range(job.pv_depth // job.values.scale_block):
             key = group * job.values.scale_block

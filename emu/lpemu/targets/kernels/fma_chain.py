@@ -8,6 +8,7 @@ from lpemu.targets.product import BoundUnit, Product
 
 # Eight registers of sums keep two FMA pipes of latency four busy.
 _ROWS = 8 if HAS_AVX512 else 4
+_UNROLLED = 8
 
 
 @compiled
@@ -15,10 +16,26 @@ def _chain(
     unit: BoundUnit, operands: tuple[Product, Pointer], row: int, first: int, end: int, c: Block
 ) -> Block:
     product, lanes = operands
-    place = row * product.row_stride + first * product.k_stride
+    # Constant strides become displacements. Otherwise each load waits for the address of the row before.
+    if product.row_stride == 1:
+        for k in range(first, end):
+            c = fma(spread(product.rows, row + k * product.k_stride, 1, _ROWS), load(lanes, k * LANES), c)
+        return c
+    while first + _UNROLLED <= end:
+        place = row * product.row_stride + first
+        for k in range(_UNROLLED):
+            c = fma(
+                spread(product.rows, place + k, product.row_stride, _ROWS),
+                load(lanes, (first + k) * LANES),
+                c,
+            )
+        first += _UNROLLED
     for k in range(first, end):
-        c = fma(spread(product.rows, place, product.row_stride, _ROWS), load(lanes, k * LANES), c)
-        place += product.k_stride
+        c = fma(
+            spread(product.rows, row * product.row_stride + k, product.row_stride, _ROWS),
+            load(lanes, k * LANES),
+            c,
+        )
     return c
 
 

@@ -16,6 +16,7 @@ from lpemu.native.simd import (
     full,
     gather,
     i32,
+    lane_numbers,
     load,
     maximum,
     pointer_to,
@@ -97,9 +98,11 @@ def pack_rows(product: Product, operands: Operands) -> bool:
     for k in range(0, product.depth, LANES):
         within = k % unit.order_length
         places = (load(unit.order, within) + (k - within)) * product.k_stride
+        in_order = not any_lane(places != lane_numbers() + k)
         scale_place = k // unit.scale_block * product.scale_block_stride if scaled else 0
         for row in range(product.row_count):
-            x = gather(product.rows, row * product.row_stride, places)
+            start = row * product.row_stride
+            x = load(product.rows, start + k) if in_order else gather(product.rows, start, places)
             scale = full(
                 product.row_scales[scale_place + row * product.scale_row_stride] if scaled else 1, f32, 1
             )

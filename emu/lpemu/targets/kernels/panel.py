@@ -33,10 +33,9 @@ def panel_loop(chain: Callable[..., Block], rows: int) -> Callable[[Product, int
     """The loop over a panel, for `chain(unit, operands, row, first_k, end_k, c)`, which sums `rows` rows."""
 
     @compiled
-    def add_partial(product: Product, panel: int, row: int, k: int, partial: Block, c: Block) -> Block:
+    def add_partial(product: Product, panel: int, row: int, block: int, partial: Block, c: Block) -> Block:
         unit = product.unit
         if unit.scale_block and unit.scaling != SCALE_PRODUCTS:
-            block = k // unit.scale_block
             place = row * product.scale_row_stride + block * product.scale_block_stride
             row_scale = spread(product.row_scales, place, product.scale_row_stride, rows)
             lane_scale = load(product.lane_scales, panel * product.scale_panel_stride + block * LANES)
@@ -61,14 +60,17 @@ def panel_loop(chain: Callable[..., Block], rows: int) -> Callable[[Product, int
         span = unit.partial_k if unit.partial_k else product.depth
         for row in range(0, product.row_count, rows):
             place = (panel * product.row_count + row) * LANES
-            for k in range(0, product.depth, span):
+            k = block = 0
+            while k < product.depth:
                 start = full(0, f32, rows) if unit.partial_k else load_rows(product.sums, place, LANES, rows)
                 result = chain(unit, operands, row, k, k + span, start)
                 if unit.partial_k:
                     result = add_partial(
-                        product, panel, row, k, result, load_rows(product.sums, place, LANES, rows)
+                        product, panel, row, block, result, load_rows(product.sums, place, LANES, rows)
                     )
                 store(product.sums, place, result)
+                k += span
+                block += k >= (block + 1) * unit.scale_block
             if unit.partial_k or not unit.operand_nan:
                 # The host's own NaN bits differ between CPUs.
                 store(

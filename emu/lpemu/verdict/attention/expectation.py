@@ -44,6 +44,7 @@ _HOPPER_BITS = 13
 _HOPPER_LIKE = Unit(_SIGNED, AlignedSum(32, _HOPPER_BITS, result_bits=_HOPPER_BITS))
 # A quarter of a row tile fills the lanes of one vector.
 _WITNESS_STEP, _LEAST_WITNESS_ROWS = 4, 14
+_WITNESS_TILES = 6
 
 
 def expect(problem: Attention, recipe: AttentionRecipe | None) -> Expectation:
@@ -126,8 +127,13 @@ def _with_recipe(
 
 
 def _witness(plan: Plan) -> Witness:
+    row_tile = plan.recipe.row_tile or 1
+    tile_step = max(1, plan.problem.lse_shape[-1] // row_tile // _WITNESS_TILES)
+
     def choose_rows(first: int, count: int) -> range:
-        """Every fourth row, or more of a short tile."""
+        """Every fourth row of a few tiles, or more of a short tile."""
+        if first // row_tile % tile_step and count == row_tile:
+            return range(0)
         return range(first, first + count, max(1, min(_WITNESS_STEP, count // _LEAST_WITNESS_ROWS)))
 
     result = run_plan(dataclasses.replace(plan, units=Units(*map(coarsest_unit, plan.units))), choose_rows)

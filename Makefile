@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Benchmarks time one thread, with the BLAS kernels that suit this CPU.
+ONE_THREAD := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
+
+.PHONY: demo test lint peers bench bench-verdicts exhaustive
+
+demo: .venv/installed
+	$(BIN)/lpemu demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+# torch, and the other emulators and converters that tests and benchmarks compare with.
+peers: .venv/installed-peers
+
+bench: peers
+	$(ONE_THREAD) $(BIN)/python -m benchmarks
+
+bench-verdicts: .venv/installed-dev
+	$(BIN)/python -m benchmarks.verdicts
+
+exhaustive: .venv/installed
+	$(BIN)/python -m benchmarks.exhaustive
+
+.venv/installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv/installed-peers: .venv/installed-dev
+	$(BIN)/pip install -q -e '.[notebooks]' torch==2.13.0 torchao ninja setuptools
+	$(BIN)/pip install -q --no-deps mmasim mmaemu
+	touch $@

@@ -1,0 +1,48 @@
+"""Runs the `python` and `sh` blocks of each page, in order, in an empty folder."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lpemu.faults import catalogue
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def name(page):
+    return page.name
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=name)
+def test_the_examples_run(page, tmp_path, monkeypatch, require):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(catalogue, "_registered", {})
+    namespace = {"__name__": "example"}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            try:
+                exec(compile(code, page.name, "exec"), namespace)
+            except ModuleNotFoundError as error:
+                require(error.name not in ("torch", "transformers"), f"{error.name} is not installed")
+                raise
+        else:
+            run = subprocess.run(["bash", "-e", "-c", code], capture_output=True, text=True)
+            assert run.returncode == 0, f"{code}\n{run.stdout}{run.stderr}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
