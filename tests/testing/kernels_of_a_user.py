@@ -1,4 +1,4 @@
-"""A user's test module, which test_decorator.py and test_cli.py run in processes of their own."""
+"""A user's test module, which other tests copy and run in processes of their own."""
 
 import ctypes
 import time

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import re
 import shlex
@@ -40,6 +41,12 @@ def test_the_plugin_imports_neither_hypothesis_nor_numpy():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
+@pytest.fixture
+def torch(require):
+    require(importlib.util.find_spec("torch"), "torch is not installed")
+    return importlib.import_module("torch")
+
+
 def torch_attention(torch, use_sink):
     @fuzz(
         attention_problems(sink=True, masks="none", max_queries=20, max_keys=150), device="cpu", examples=10
@@ -58,16 +65,13 @@ def torch_attention(torch, use_sink):
     return test
 
 
-def test_a_torch_kernel_without_a_recipe():
-    torch = pytest.importorskip("torch")
+def test_a_torch_kernel_without_a_recipe(torch):
     torch_attention(torch, use_sink=True)()
     with pytest.raises(AssertionError, match="suspect sink-dropped"):
         torch_attention(torch, use_sink=False)()
 
 
-def test_block_scaled_operands_reach_torch_as_codes_and_scales():
-    torch = pytest.importorskip("torch")
-
+def test_block_scaled_operands_reach_torch_as_codes_and_scales(torch):
     @fuzz(
         gemm_problems(operands="e4m3/e8m0:32", layouts="rcr", k_multiple=32, max_k=96),
         device="cpu",
@@ -84,8 +88,8 @@ def test_block_scaled_operands_reach_torch_as_codes_and_scales():
     test()
 
 
-def test_a_missing_gpu_skips(monkeypatch):
-    monkeypatch.setattr(pytest.importorskip("torch").cuda, "is_available", lambda: False)
+def test_a_missing_gpu_skips(monkeypatch, torch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(pytest.skip.Exception, match="needs a GPU"):
         fuzz(gemm_problems(), device="cuda")(lambda p: p.a @ p.b)()
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +12,7 @@ import typer
 
 from lpemu.base.checks import look_up, unknown
 from lpemu.cli.terminal import EXIT_CODES, printable
+from lpemu.native.cache import cache_folder
 
 if TYPE_CHECKING:
     from lpemu.testing.limits import Limits
@@ -126,6 +128,8 @@ def fuzz(
     options = dict(locals())
     if importlib.util.find_spec("hypothesis") is None:
         raise ValueError("fuzzing needs Hypothesis: pip install 'lpemu[testing]'")
+    # Hypothesis would leave a folder of its own in the working one.
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_folder() / "hypothesis"))
     report = _run(kernel, options)
     print(json.dumps(report.to_dict(), indent=2) if as_json else printable(str(report)))
     return EXIT_CODES[report.status]

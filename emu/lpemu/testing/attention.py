@@ -107,6 +107,13 @@ def _length(draw: st.DrawFn, limits: AttentionLimits, most: int, tile: int, leas
     return draw(lengths(ceiling, (16, _GROUP, tile), limits.length_multiple, least))
 
 
+def _heads(draw: st.DrawFn, limits: AttentionLimits) -> tuple[int, int]:
+    """Query heads and KV heads. A wrong mapping between them shows only with several groups of several."""
+    least = 2 if _sometimes(draw, limits.gqa and limits.max_heads >= 4) else 1
+    kv_heads = draw(st.integers(least, limits.max_heads // least))
+    return kv_heads * draw(st.integers(least, limits.max_heads // kv_heads if limits.gqa else 1)), kv_heads
+
+
 def _geometry(draw: st.DrawFn, limits: AttentionLimits, aim: str) -> tuple[int, int, Mask | None]:
     queries = _length(draw, limits, limits.max_queries, limits.row_tile)
     keys = _length(draw, limits, limits.max_keys, limits.key_tile)
@@ -209,9 +216,7 @@ def _problems(draw: st.DrawFn, limits: AttentionLimits) -> Attention:
     format = get_format(draw(st.sampled_from(limits.formats)))
     dim = draw(st.sampled_from(limits.dims))
     v_dim = draw(st.sampled_from(limits.v_dims)) if _sometimes(draw, bool(limits.v_dims)) else dim
-    heads = draw(st.integers(1, limits.max_heads))
-    divisors = [n for n in range(heads, 0, -1) if heads % n == 0 and (limits.gqa or n == heads)]
-    kv_heads, count = draw(st.sampled_from(divisors)), draw(st.integers(1, limits.max_batch))
+    (heads, kv_heads), count = _heads(draw, limits), draw(st.integers(1, limits.max_batch))
     queries, keys, mask = _geometry(draw, limits, aim)
     (batch, rows, columns), fields = _sequences(draw, limits, count, queries, keys)
     layout, out_layout = (draw(st.sampled_from(limits.layouts)) for _ in range(2))

@@ -6,6 +6,9 @@
 #include "fibers.h"
 #include "scalar_unit.h"
 
+// GCC would unroll a short inner loop first, and then fail to vectorize it.
+#define VECTORIZE _Pragma("GCC unroll 1")
+
 namespace host {
 
 constexpr int SIDE = 16, DEEPEST = 128, RESULTS_PER_LANE = SIDE * SIDE / LANES;
@@ -103,11 +106,11 @@ __attribute__((optimize("O3"))) static void accumulate(Fiber* lanes, const Value
       for (int n = 0; n < SIDE; ++n) top[0][n] = top[1][n] = NO_EXPONENT;
       for (int set = 0; set < sets; ++set) {
         for (int k = k0 + set; k < k0 + step; k += sets)
-          for (int n = 0; n < SIDE; ++n) top[set][n] = greater(a_exponent[k][m] * b_exponent[k][n], top[set][n]);
+          VECTORIZE for (int n = 0; n < SIDE; ++n) top[set][n] = greater(a_exponent[k][m] * b_exponent[k][n], top[set][n]);
         double per_unit[SIDE];
-        for (int n = 0; n < SIDE; ++n) per_unit[n] = 0x1p24 / top[set][n];
+        VECTORIZE for (int n = 0; n < SIDE; ++n) per_unit[n] = 0x1p24 / top[set][n];
         for (int k = k0 + set; k < k0 + step; k += sets) {
-          for (int n = 0; n < SIDE; ++n) {
+          VECTORIZE for (int n = 0; n < SIDE; ++n) {
             double product = double(a[k][m]) * b[k][n];
             sum[set][n] += __builtin_trunc(product * per_unit[n]);
             // A product of 2^128 or more counts as an infinity.
@@ -156,7 +159,7 @@ __attribute__((optimize("O3"))) static void accumulate(Fiber* lanes, const Value
     float sum[SIDE][SIDE] = {};
     for (int k = block * length; k < (block + 1) * length; ++k)
       for (int m = 0; m < SIDE; ++m)
-        _Pragma("GCC unroll 1") for (int n = 0; n < SIDE; ++n) sum[m][n] = __builtin_fmaf(a[k][m], b[k][n], sum[m][n]);
+        VECTORIZE for (int n = 0; n < SIDE; ++n) sum[m][n] = __builtin_fmaf(a[k][m], b[k][n], sum[m][n]);
     double b_scale[SIDE];
     for (int n = 0; n < SIDE; ++n) b_scale[n] = scale_of(lanes, &MatrixCall::b, n, block);
     for (int m = 0; m < SIDE; ++m) {
