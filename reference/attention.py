@@ -1,7 +1,8 @@
 """The tiled sink softmax of a flash attention kernel, one query row at a time.
 
 It follows Composable Kernel's ck_tile pipelines, with each choice of an AttentionRecipe as a plain `if`.
-Only the fields of the problem and of the resolved recipe are read.
+Only the fields of the problem and of the resolved recipe are read. exp and log are correctly rounded:
+math_library="cuda" is held to captures of a GPU instead.
 """
 
 import math

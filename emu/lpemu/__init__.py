@@ -54,7 +54,8 @@ _EXPORTS = {
     "suites.write": "write_suite",
     "suites.check": "check_suite",
     "pipelines.rope.cbtable": "read_cbtable",
-    "probe.fit": "probe",
+    "probe.fit": "probe NoModelFits",
+    "targets.target_file": "save_target",
     "probe.identify": "identify",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -7,6 +7,7 @@ from lpemu.base.checks import unknown
 from lpemu.targets.amd import AMD_TARGETS
 from lpemu.targets.nvidia import NVIDIA_TARGETS
 from lpemu.targets.record import Target
+from lpemu.targets.target_file import read_target_file
 from lpemu.targets.tenstorrent import TENSTORRENT_TARGETS, configured_target
 
 TARGETS = {target.name: target for target in (*AMD_TARGETS, *NVIDIA_TARGETS, *TENSTORRENT_TARGETS)}
@@ -25,4 +26,7 @@ def get_target(target: TargetLike) -> Target:
         return TARGETS[target]
     if isinstance(target, str) and (configured := configured_target(target)):
         return configured
-    raise unknown("target", os.fspath(target), TARGETS)
+    text = os.fspath(target)
+    if isinstance(target, os.PathLike) or text.lower().endswith(".json") or os.path.isfile(text):
+        return read_target_file(target).target
+    raise unknown("target", text, [*TARGETS, "or the path of a target file"])

@@ -79,6 +79,8 @@ RECIPE_FIELDS = {
     "finish": ({"v_descale": 0.3}, {}, "reciprocal"),
     "out_rounding": ({"out_format": "bf16"}, {}, "toward_zero"),
     "flush_subnormals": ({"v_descale": 2.0**-126}, {}, False),
+    "processors": ({"k": np.tile(K, (4, 1)), "v": np.tile(V, (4, 1))}, {"splits": 0, "processors": 1}, 132),
+    "math_library": ({}, {"splits": 2}, "cuda"),
     "target": ({}, {}, "sm90"),
 }
 

@@ -91,6 +91,14 @@ def test_a_random_recipe_equals_its_twin(target, seed):
     hold_against_twin(rng, draw_problem(rng, format, descales, recipe.key_tile, (70, 200)), recipe)
 
 
+@settings(max_examples=12)
+@given(seed=seeds)
+def test_torch_flash_equals_its_twin_apart_from_cudas_math_library(seed):
+    rng = np.random.default_rng(seed)
+    recipe = lp.get_recipe("torch-flash-sm90").replace(math_library="rounded")
+    hold_against_twin(rng, draw_problem(rng, pick(rng, "fp16", "bf16"), "none"), recipe)
+
+
 def test_the_twin_scales_p_as_ck_does(shared):
     vectors = np.load(shared("ck/vectors/conversions.npz"))
     peaks = [from_bits(bits) for bits in vectors["pscale_amax_bits"].tolist()]

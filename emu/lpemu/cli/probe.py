@@ -1,0 +1,107 @@
+"""`lpemu probe`: capture a GPU's arithmetic, and fit a target file to the capture."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lpemu.cli.options import check_destination
+from lpemu.cli.terminal import EXIT_CODES, printable
+
+if TYPE_CHECKING:
+    from lpemu.probe.capture import Capture
+    from lpemu.targets.target_file import Finding
+
+app = typer.Typer()
+
+
+def _report(finding: "Finding") -> None:
+    from lpemu.probe.fit import summary
+
+    print(printable(f"{finding.subject}: {summary(finding)}\n  {finding.model}"), flush=True)
+
+
+def _fit(capture: "Capture", capture_path: Path, output: Path) -> int:
+    from lpemu.probe.assemble import fit_capture
+    from lpemu.targets.target_file import save_target
+
+    device = capture.device
+    print(printable(f"{device}, through {device.instructions}, built by {device.compiler}"), flush=True)
+    content = fit_capture(capture, output.stem, _report)
+    save_target(output, content)
+    unfitted = [finding.subject for finding in content.findings if finding.mismatches]
+    print(printable(f"wrote {output}; give that path wherever a target's name goes"))
+    if device.backend == "host":
+        print("This was a rehearsal on the CPU. It says nothing about any GPU.")
+    if unfitted:
+        print(
+            printable(
+                f"No model fits {', '.join(unfitted)}: the file marks the best one as assumed. Keep {capture_path}."
+            )
+        )
+    return EXIT_CODES["fail" if unfitted else "pass"]
+
+
+@app.command()
+def probe(
+    backend: Annotated[
+        str | None, typer.Option(help="amd, cuda, or host for a rehearsal on the CPU.")
+    ] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="gfx1250, gfx950, gfx942 or sm90. Default: the back end's first.")
+    ] = None,
+    instructions: Annotated[
+        str | None, typer.Option(help="sm90: wgmma or mma.sync. gfx1250: wmma or wmma-k64.")
+    ] = None,
+    formats: Annotated[
+        list[str] | None, typer.Option("--format", help="Probe only this format. Repeatable.")
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The target file to write.")] = Path(
+        "probed.json"
+    ),
+    capture: Annotated[
+        Path | None, typer.Option(help="The capture to write. Default: beside the target file.")
+    ] = None,
+    capture_only: Annotated[
+        bool, typer.Option("--capture-only", help="Leave the fitting to another machine.")
+    ] = False,
+    fit: Annotated[Path | None, typer.Option(help="Fit this capture. No GPU is needed.")] = None,
+    fresh: Annotated[
+        int, typer.Option(help="Fresh dot products on which each model is confirmed.")
+    ] = 1_000_000,
+    seed: int = 0,
+    stepping: Annotated[
+        str | None, typer.Option(help="The chip's stepping, if the driver does not tell it.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an existing capture.")] = False,
+) -> int:
+    """Measure a GPU's matrix unit, exp2 and fp8 conversions. Exits with 1 if no model fits one of them."""
+    from lpemu.probe.capture import load_capture, save_capture
+
+    if fit is not None:
+        if backend or arch or instructions or formats or capture or capture_only or stepping:
+            raise ValueError("--fit reads a capture that is already made; it takes only --output")
+        check_destination(output, fit)
+        return _fit(load_capture(fit), fit, output)
+    if backend is None:
+        raise ValueError("give --backend amd, cuda or host to capture, or --fit CAPTURE to fit")
+    capture = capture or output.with_suffix(".capture.npz")
+    check_destination(capture)
+    check_destination(output)
+    if capture.resolve() == output.resolve():
+        raise ValueError(f"--capture and --output both name {output}; give them different paths")
+    if capture.exists() and not force:
+        raise ValueError(
+            f"{capture} holds an earlier capture; fit it with --fit, name another, or pass --force"
+        )
+
+    from lpemu.kernels.errors import KernelError
+    from lpemu.kernels.probe import ProbeKernel
+
+    try:
+        taken = ProbeKernel(arch, backend).capture(instructions, formats or [], fresh, seed, stepping)
+    except KernelError as error:
+        raise OSError(f"a probe kernel failed: {error}") from None
+    save_capture(capture, taken)
+    print(printable(f"wrote {capture}"), flush=True)
+    return 0 if capture_only else _fit(taken, capture, output)
