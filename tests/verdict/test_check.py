@@ -273,3 +273,14 @@ class TestCkCriteria:
     def test_unknown_criteria_are_named(self, problem, correct):
         with pytest.raises(ValueError, match=r"'allclose'.*derived, ck"):
             lp.check(problem, correct.out, criteria="allclose")
+
+
+@pytest.mark.parametrize("sink", [20, 45, 65, 84, 88, 95])
+def test_no_false_alarm_as_a_sink_pushes_the_weights_out_of_float32(sink):
+    problem = lp.random_attention(
+        0, batch=1, queries=40, keys=500, dim=32, sink=[0, sink, 0, 0], out_format="fp32"
+    )
+    for changes in ({}, {"key_tile": 32, "p_scaling": "fixed"}):
+        result = lp.emulate(problem, lp.get_recipe(RECIPE).replace(**changes))
+        verdict = lp.check(problem, result.out, None, result.lse)
+        assert verdict.ok, verdict

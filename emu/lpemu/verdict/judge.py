@@ -10,6 +10,7 @@ from lpemu.base.kinds import kind_of, module_for
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import cast, encode, to_float32
 from lpemu.formats.record import FP32, Format
+from lpemu.native.float_mode import ieee_mode
 from lpemu.pipelines.recipes import RecipeLike, recipe_for
 from lpemu.verdict.allowance import Expectation, Limits
 from lpemu.verdict.averages import RowErrors, WitnessErrors, judge_averages, row_errors
@@ -29,6 +30,7 @@ _HEADROOM = 1.001
 
 
 class Judge:
+    @ieee_mode
     def __init__(self, problem: Any, recipe: RecipeLike | None) -> None:
         self.problem = problem
         self.recipe = None if recipe is None else recipe_for(problem, recipe)
@@ -57,6 +59,7 @@ class Judge:
         values = output_values(lse, "lse", self.reference.lse.shape, FP32).reshape(self.centre.shape[:2])
         return values if self.grid.judged_rows is None else np.where(self.grid.judged_rows, values, -np.inf)
 
+    @ieee_mode
     def verdict(self, out: Any, lse: Any = None, exact: bool = False) -> Verdict:
         if exact and self.recipe is None:
             raise ValueError(

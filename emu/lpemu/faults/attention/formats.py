@@ -27,8 +27,13 @@ def _zero_group_nan(problem: Attention, recipe: AttentionRecipe, correct: Result
 
 
 @fault("p-truncated", "P is rounded toward zero", "rows that spread their weight over many keys")
-def _p_truncated(problem: Attention, recipe: AttentionRecipe, correct: Result) -> Result:
-    return emulate(problem, recipe.replace(p_rounding="toward_zero"))
+def _p_truncated(problem: Attention, recipe: AttentionRecipe, correct: Result) -> Forms:
+    truncating = recipe.replace(p_rounding="toward_zero")
+    yield "", emulate(problem, truncating)
+    # A row's largest p is 1 or a hair off it, as the exponent is fused, and truncation makes a whole step of that.
+    for form in ("fused", "difference"):
+        if form != recipe.p_exponent:
+            yield f"with p_exponent='{form}'", emulate(problem, truncating.replace(p_exponent=form))
 
 
 @fault(

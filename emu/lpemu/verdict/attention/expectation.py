@@ -45,6 +45,7 @@ _HOPPER_LIKE = Unit(_SIGNED, AlignedSum(32, _HOPPER_BITS, result_bits=_HOPPER_BI
 # A quarter of a row tile fills the lanes of one vector.
 _WITNESS_STEP, _LEAST_WITNESS_ROWS = 4, 14
 _WITNESS_TILES = 6
+_SHORTEST_TILE = 16
 
 
 def expect(problem: Attention, recipe: AttentionRecipe | None) -> Expectation:
@@ -68,7 +69,7 @@ def _weight_format(problem: Attention) -> Format:
     return FP32 if any(codes.dtype == np.float64 for codes in problem.codes) else problem.formats[2]
 
 
-def _model(problem: Attention, weights: Format, **unknowns: float) -> Model:
+def _model(problem: Attention, weights: Format, key_tile: int, **unknowns: float) -> Model:
     keys = max(sequence.keys.length for sequence in problem.sequences)
     model = Model(
         knows_rounding=False,
@@ -79,6 +80,8 @@ def _model(problem: Attention, weights: Format, **unknowns: float) -> Model:
         fixed_error=(problem.softcap or 0) * 2.0**-20,
         # A step of 8 products may truncate its sum.
         sum_error=(keys / 8 + 32) * 2.0**-WIDE_BITS,
+        roundings=keys / key_tile + 4,
+        flushed_weight=keys * 2.0**-125,
         floor_step=0,
         shrink_step=0,
         stray_floor=0,
@@ -103,7 +106,11 @@ def _with_recipe(
     qk, pv = plan.units
     scores = score_errors(problem, [] if is_known(qk) else [coarsest_unit(qk)])
     model = _model(
-        problem, p_format(problem, recipe), knows_rounding=True, every_code_may_flip=bool(recipe.lazy_rescale)
+        problem,
+        p_format(problem, recipe),
+        recipe.key_tile or _SHORTEST_TILE,
+        knows_rounding=True,
+        every_code_may_flip=bool(recipe.lazy_rescale),
     )
     if not is_known(pv):
         model = model._replace(stray_floor=STRAY_TERMS * 2.0 ** -coarse_bits(pv))
@@ -151,7 +158,7 @@ def _any_sound_kernel(problem: Attention) -> tuple[Result, Callable[[float], Lim
     narrow = weights.bits <= 8
     floor_bits, shrink_bits = (NARROW_BITS, _HOPPER_BITS) if narrow else (WIDE_BITS, WIDE_BITS)
     shrink_step = 2.0**-shrink_bits / math.sqrt(problem.v_dim)
-    model = _model(problem, weights, floor_step=2.0**-floor_bits / 2, shrink_step=shrink_step)
+    model = _model(problem, weights, _SHORTEST_TILE, floor_step=2.0**-floor_bits / 2, shrink_step=shrink_step)
     if problem.descales == "mx":
         # P has block scales there, so it does not underflow as a whole.
         model = model._replace(p_least=2 * weights.min_positive / weights.max)

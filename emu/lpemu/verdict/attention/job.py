@@ -39,6 +39,10 @@ class Model(NamedTuple):
     # An error of each logit that is the same for all, and the relative error of the sums in float32.
     fixed_error: float
     sum_error: float
+    # How often a logit is rounded at the size of the row's maximum: a few times, and once more in each tile.
+    roundings: float
+    # The weight of all keys whose p underflows float32.
+    flushed_weight: float
     # What the second product loses of each term: relative to its largest term, and to the accumulator.
     floor_step: float
     shrink_step: float

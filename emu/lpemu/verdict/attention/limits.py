@@ -25,7 +25,7 @@ from lpemu.verdict.attention.scores import ScoreErrors
 
 _KERNEL = Kernel("lpemu.verdict.attention.limits_kernel", "observe")
 _FLOAT32_UNIT = Unit(("fp32",), FmaChain())
-_LSE_ROUNDING = 2.0**-21
+_LAST_PLACE = 2.0**-24
 # A row's unit is no smaller than this share of V's, so that squares of its weights stay finite.
 _LEAST_NORM = 2.0**-56
 
@@ -120,7 +120,7 @@ def _limits(model: Model, element: Array, sums: Array, lse: Array) -> Limits:
     lse_limit = (
         sums[job.SCORE_ERROR]
         + model.sum_error
-        + _LSE_ROUNDING * (np.abs(np.where(np.isfinite(lse), lse, 0)) + 1)
+        + (model.roundings + 8) * _LAST_PLACE * (np.abs(np.where(np.isfinite(lse), lse, 0)) + 1)
     )
     noise = np.sqrt(sums[job.NOISE]) + np.sqrt(sums[job.AMPLITUDE_SQUARED])
     if model.knows_rounding:

@@ -56,6 +56,8 @@ _read_job = record_reader(LimitJob)
 # A logit is rounded a few times at its own size, and exp2 is off by a last place or two.
 _ROUNDING_ERROR = 2.0**-22
 _ODD_SCALE = 0.685
+# The weights that the limits rest on are themselves computed in float32.
+_HEADROOM = 1.01
 # Errors beyond a factor of e leave nothing to test.
 _LARGEST_ERROR = 1.0
 
@@ -211,7 +213,7 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
     to_units = job.v_norms[view.tile.kv_row] / per_lane(job.norms, work.lane_rows, panel)
     lane_error, base_error = (
         load(job.lane_errors, panel * LANES),
-        fma(abs(shift) + 4, _ROUNDING_ERROR, model.fixed_error),
+        fma(fma(abs(shift), model.roundings / 4, 4), _ROUNDING_ERROR, model.fixed_error),
     )
     # The largest logit errs too, and shifts every p of the tile.
     largest_key = f32(0)
@@ -319,10 +321,11 @@ def _end(job: LimitJob, view: TileView) -> None:
                 model.sigmas,
                 maximum(load(job.shared, place), coherent * abs(direction)),
             )
+            limit = minimum(by_chance, worst_case) + fma(shrink, abs(direction), floor)
             store(
                 job.bounds,
                 place,
-                (minimum(by_chance, worst_case) + fma(shrink, abs(direction), floor)) * norm,
+                fma(limit * _HEADROOM, norm, model.flushed_weight * job.v_norms[view.tile.kv_row]),
             )
             _add(job, panel, FLOOR_BIAS, floor * (1 / math.sqrt(job.v_dim)))
             _add(job, panel, FLOOR_GAIN, floor * direction)
