@@ -32,7 +32,7 @@ def gemm(
     ] = None,
     rule: Annotated[str | None, typer.Option(help="With --quantize mx: floor, ceil, rceil or even.")] = None,
     m: Annotated[int | None, typer.Option("-m", "--m", help="Generated: rows. Default: 100.")] = None,
-    n: Annotated[int | None, typer.Option("-n", "--n", help="Generated: columns. Default: 136.")] = None,
+    n: Annotated[int | None, typer.Option("-n", "--n", help="Generated: columns. Default: 144.")] = None,
     k: Annotated[int | None, typer.Option("-k", "--k", help="Generated: depth. Default: 528.")] = None,
     batch: Annotated[int | None, typer.Option(help="Generated: a leading axis.")] = None,
     format: Annotated[str | None, typer.Option(help="Of a and b. fp8 is the target's e4m3.")] = None,

@@ -18,7 +18,7 @@ import numpy as np
 from lpemu.base import progress
 from lpemu.base.kinds import kind_of, module_for
 from lpemu.formats.arrays import Array
-from lpemu.formats.blocks import RULES, Quantized, quantize
+from lpemu.formats.blocks import RULES, quantize
 from lpemu.formats.convert import to_float32
 from lpemu.formats.record import FP32, Format, FormatLike
 from lpemu.native.float_mode import ieee_mode
@@ -103,7 +103,7 @@ def _likeliest_quantization(
 ) -> tuple[Any, tuple[str, ...]]:
     """Rules differ by whole steps of the elements, far more than kernels do, so the truth tells them apart."""
     axes = space.quantized_axes(problem)
-    if any(isinstance(getattr(problem, name), Quantized) for name in axes):
+    if problem.descales != "none":
         raise ValueError(
             "quantized_to is for a problem with float inputs, and this one's have scales already"
         )
@@ -208,7 +208,7 @@ class _Search:
                     recipe, cost = candidate, own
                     if not cost:
                         break
-            index = 0 if cost < before and index else index + 1
+            index = 0 if cost < before else index + 1
         progress.advance(task, total, total)
         return recipe, cost
 

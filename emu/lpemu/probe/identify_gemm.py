@@ -63,12 +63,14 @@ def moves(problem: Gemm, targets: list[Target]) -> list[list[Change]]:
     sums = [{"split_format": "fp32", "merge_format": "fp32"}]
     if out in ("fp16", "bf16"):
         sums += [sums[0] | {"split_format": out}, sums[0] | {"merge_format": out}]
+    # cuBLAS cuts K at multiples of four blocks where a descale covers 128×128.
+    cuts = [(64, None), (128, None), (32, None), *[(128, 512)] * (problem.descales == "block")]
     by_tiles = [
         split
-        | {"k_tile": tile, "short_tile": "last", "instruction_k": None, "split_multiple": None}
         | sums[0]
-        for tile in (64, 128, 32)
-        for split in _splits(depth, tile, 32)
+        | {"k_tile": tile, "split_multiple": multiple, "short_tile": "last", "instruction_k": None}
+        for tile, multiple in cuts
+        for split in _splits(depth, multiple or tile, 32)
     ]
     # CUTLASS 2, which cuBLAS falls back to, cuts K at multiples of 16 bytes or of a cache line.
     by_bytes = [
@@ -79,17 +81,23 @@ def moves(problem: Gemm, targets: list[Target]) -> list[list[Change]]:
     ]
     # A wrong count of splits makes some other field look better than its true value, so these are set anew.
     usual = {"k_order": (), "tile_order": "ascending", "total_format": "fp32", "promote_every": 0}
+    usual |= {"accumulator": "fp32", "out_rounding": "nearest_even"}
     promotions = every(
         promote_every=(0, 128) if max(format.bits for format in problem.formats) <= 8 else (0,)
     )
     older_walks = [{"k_tile": 32, "instruction_k": 8}, *every(k_tile=(32, 64, 128), instruction_k=(None,))]
+    # These compete in one move, as the best value of a wrong field often improves on the start too.
+    quick = [
+        *every(target=targets, promote_every=intervals),
+        *epilogue,
+        *walks,
+        *every(k_order=_ORDERS),
+        *every(tile_order=("ascending", "descending"), k_tile=(16, 32, 64, 128, 256)),
+        *every(accumulator=("fp32", "fp16")),
+        *every(total_format=("fp32", "bf16", "fp16"), promote_every=intervals),
+    ]
     return [
-        every(target=targets, promote_every=intervals),
-        epilogue,
-        walks,
-        every(k_order=_ORDERS) + every(tile_order=("ascending", "descending"), k_tile=(16, 32, 64, 128, 256)),
-        every(accumulator=("fp32", "fp16"))
-        + every(total_format=("fp32", "bf16", "fp16"), promote_every=intervals),
+        quick,
         [split | usual | promotion for split in by_tiles for promotion in promotions],
         *([split | usual | walk for split in by_bytes] for walk in older_walks),
         by_tiles + every(split_by=("turns",), splits=(2, 3, 4, 8), k_tile=(16, 32, 64, 128)),

@@ -10,7 +10,7 @@ import numpy as np
 from lpemu.base.checks import whole_number
 from lpemu.formats.arrays import Array, as_array, format_of
 from lpemu.formats.blocks import Quantized
-from lpemu.formats.convert import to_float32
+from lpemu.formats.convert import decode, to_float32
 from lpemu.formats.record import Format, FormatLike, get_format
 from lpemu.native.float_mode import ieee_mode
 
@@ -141,16 +141,24 @@ class Gemm:
 
     def real_values(self, name: str) -> Array:
         """The rows of "a" or the columns of "b" with their scales applied, as float64 [..., lines, K]."""
+        given = getattr(self, name)
+        if isinstance(given, Quantized):
+            given = decode(given.codes, given.format)
+        values = (given if given.itemsize >= 4 else to_float32(given)).astype(np.float64)
+        values = values if self.k_axis(name) == -1 else values.mT
+        if self.descales != "none":
+            values *= self.real_scales(name)
+        return values
+
+    def real_scales(self, name: str) -> Array:
+        """All that multiplies those elements, as float64 that broadcasts against them."""
         elements, descale = self.sides["ab".index(name)]
+        scales, k = np.ones((1, 1)), np.arange(self.k)
         if isinstance(elements, Quantized):
-            values = elements.dequantize(np.float64)
-        else:
-            values = (elements if elements.dtype == np.float64 else to_float32(elements)).astype(np.float64)
-        if descale is None:
-            return values
-        along_k = descale if descale.shape[-1] == 1 else descale[..., np.arange(self.k) // self.descale_block]
-        scaled: Array = values * along_k
-        return scaled
+            scales = scales * decode(elements.scales, elements.scale_format)[..., k // elements.block]
+        if descale is not None:
+            scales = scales * (descale if descale.shape[-1] == 1 else descale[..., k // self.descale_block])
+        return scales
 
     def part(
         self, rows: Array | slice, columns: Array | slice, entry: tuple[int, ...] | None = None

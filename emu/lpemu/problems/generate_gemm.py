@@ -66,7 +66,7 @@ def random_gemm(
     seed: int = 0,
     *,
     m: int = 100,
-    n: int = 136,
+    n: int = 144,
     k: int = 528,
     batch: int | None = None,
     format: FormatLike = "e4m3fn",

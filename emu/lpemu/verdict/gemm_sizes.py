@@ -1,14 +1,11 @@
 """The magnitudes, for each output of a GEMM, that the errors of its accumulation are proportional to."""
 
 import functools
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from lpemu.formats.arrays import Array, format_of
 from lpemu.formats.blocks import Quantized
-from lpemu.formats.convert import encode
 from lpemu.problems.gemm import Gemm
 
 # The running sum is looked at after every so many k.
@@ -23,23 +20,25 @@ class Sizes:
         self._values = [_finite(problem.real_values(name)) for name in "ab"]
         self._lifted = [_lifted(problem, name, x) for name, x in zip("ab", self._values, strict=True)]
 
-    def _sum_of_powers(self, power: int) -> Array:
-        total: Array = self._lifted[0] ** power @ self._lifted[1].mT ** power
-        return total
+    def _sum_of_powers(self, squarings: int) -> Array:
+        a, b = self._lifted
+        for _ in range(squarings):
+            a, b = a * a, b * b
+        return np.asarray(a @ b.mT)
 
     @functools.cached_property
     def absolute_sum(self) -> Array:
-        return self._sum_of_powers(1)
+        return self._sum_of_powers(0)
 
     @functools.cached_property
     def root_of_squares(self) -> Array:
         """What a sum of the products amounts to if their signs are random."""
-        return np.sqrt(self._sum_of_powers(2))
+        return np.sqrt(self._sum_of_powers(1))
 
     def sum_of_maxima(self, window: int) -> Array:
         """At least Σ over k of the largest |p| in k's window, for any windows of this length (Hölder)."""
         weight = self._depth**0.75 * min(self._depth, window) ** 0.25
-        return np.asarray(weight * np.sqrt(np.sqrt(self._sum_of_powers(4))))
+        return np.asarray(weight * np.sqrt(np.sqrt(self._sum_of_powers(2))))
 
     @functools.cached_property
     def usual_running_sum(self) -> Array:
@@ -55,11 +54,14 @@ class Sizes:
     @functools.cached_property
     def largest_running_sum(self) -> Array:
         """The same, plus the most that can build up inside a segment."""
-        starts = np.arange(0, self._depth, _SEGMENT)
-        rows, columns = (
-            np.sqrt(np.add.reduceat(x * x, starts, -1).max(-1, keepdims=True)) for x in self._lifted
-        )
+        rows, columns = map(_largest_segment_norm, self._lifted)
         return np.asarray(np.minimum(self.absolute_sum, self.usual_running_sum + rows * columns.mT))
+
+
+def _largest_segment_norm(lines: Array) -> Array:
+    segments = (lines[..., start : start + _SEGMENT] for start in range(0, lines.shape[-1], _SEGMENT))
+    squares = functools.reduce(np.maximum, (np.einsum("...k,...k->...", x, x) for x in segments))
+    return np.asarray(np.sqrt(squares)[..., None])
 
 
 def _finite(values: Array) -> Array:
@@ -72,9 +74,6 @@ def _lifted(problem: Gemm, name: str, values: Array) -> Array:
     if not isinstance(operand, Quantized) and operand.dtype == np.float64:
         return np.abs(values)
     format = operand.format if isinstance(operand, Quantized) else format_of(operand)
-    codes = np.full(operand.shape, encode(format.min_normal, format))
-    least: Any = (
-        replace(operand, codes=codes) if isinstance(operand, Quantized) else codes.view(operand.dtype)
-    )
-    floor = _finite(replace(problem, **{name: least}).real_values(name))
-    return np.where(values == 0, 0, np.maximum(np.abs(values), floor))
+    magnitudes = np.abs(values)
+    floor = format.min_normal * _finite(problem.real_scales(name))
+    return np.asarray(np.maximum(magnitudes, floor, out=magnitudes, where=magnitudes > 0))

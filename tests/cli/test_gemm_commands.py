@@ -1,0 +1,105 @@
+"""`lpemu golden gemm`, `lpemu recipes` and `lpemu identify`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lpemu as lp
+
+CK = "gemm_fp8_rcr_compv3_cshuffle_intrawave_False_False_False_False_64x64x64_2x2x1_16x16x32"
+SMALL = "-m 8 -n 16 -k 304"
+A, B = np.random.default_rng(0).normal(size=(2, 64, 64)).astype(np.float32)
+
+
+def test_a_golden_gemm_passes_its_output_and_explains_a_fault(lpemu):
+    assert (
+        lpemu(f"golden gemm {SMALL} --format e2m1 --scales nvfp4 --layout rcc -o case.safetensors").status
+        == 0
+    )
+    case = lp.load("case.safetensors")
+    assert case.problem.b.tensor_scale and case.out.shape == (16, 8)
+    np.save("good.npy", case.out)
+    np.save("bad.npy", lp.inject(case.problem, case.recipe, "nibbles-swapped").out)
+    assert (
+        lpemu("check case.safetensors good.npy --exact").status
+        == lpemu("verify case.safetensors").status
+        == 0
+    )
+    status, out, _ = lpemu("explain case.safetensors bad.npy")
+    assert status == 1 and "1. nibbles-swapped" in out
+
+
+def test_a_ck_name_sets_the_formats_the_layout_and_sizes_that_it_takes(lpemu):
+    assert lpemu(f"golden gemm --recipe {CK} --target gfx942 --fill exact -o case").status == 0
+    assert lp.load("case").problem.describe() == "e4m3fnuz to fp16, M 128, N 192, K 576, layout rcr"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("--quantize row --recipe cublas-sm90", lambda: lp.quantize_gemm(A, B, "row")),
+        (
+            "--quantize mx --format e2m3 --rule ceil",
+            lambda: lp.quantize_gemm(A, B, "mx", format="e2m3", rule="ceil"),
+        ),
+        ("--format bf16 --layout rcr", lambda: lp.Gemm(lp.cast(A, "bf16"), lp.cast(B.T, "bf16"))),
+    ],
+)
+def test_float_inputs_are_quantized(lpemu, options, expected):
+    np.savez("inputs.npz", a=A, b=B)
+    assert lpemu(f"golden gemm --inputs inputs.npz {options} -o case").status == 0
+    assert np.allclose(lp.truth(lp.load("case").problem).out, lp.truth(expected()).out)
+
+
+@pytest.mark.parametrize(("block", "scale_format"), [(32, "e8m0"), (16, "ue4m3")])
+def test_mx_inputs_come_as_packed_codes_and_scale_bytes(lpemu, block, scale_format):
+    a, b = (lp.quantize(x, "e2m1", block, -1, scale_format) for x in (A, B))
+    lp.pack(a.codes, "e2m1").tofile("a.bin")
+    np.savez("rest.npz", b=b.codes, a_scales=a.scales, b_scales=b.scales)
+    line = f"--inputs a=a.bin,shape=64x64 --inputs rest.npz --format e2m1 --scale-format {scale_format} --layout rcr"
+    assert lpemu(f"golden gemm {line} -o case").status == 0
+    assert np.array_equal(lp.load("case").out, lp.emulate(lp.Gemm(a, b, layout="rcr"), "gfx1250").out)
+    assert lpemu("golden gemm --inputs case --recipe sm120 -o again").status == 0
+    assert np.array_equal(lp.load("again").out, lp.emulate(lp.Gemm(a, b, layout="rcr"), "sm120").out)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--recipe ck-gfx1250", "choose one for gemm"),
+        ("--format e4m3fn --scale-format ue4m3", "needs e8m0 scales"),
+        ("--quantize mx", "needs inputs"),
+        ("--inputs inputs.npz -k 5", "excludes inputs"),
+        ("--inputs inputs.npz --quantize row --rule ceil", "needs quantize mx"),
+        (f"--recipe {CK} -k 100", "multiple of 64"),
+    ],
+)
+def test_golden_refusals(refused, options, message):
+    np.savez("inputs.npz", a=A, b=B)
+    assert message in refused(f"golden gemm {options} -o case")
+
+
+def test_recipes_lists_the_evidence_and_prints_a_file_that_works(lpemu):
+    lines = lpemu("recipes").out.splitlines()
+    assert any(line.startswith("cublas-sm90 ") and "measured where confirmed" in line for line in lines)
+    assert any(line.startswith("ck-gfx950 ") and "assumed" in line for line in lines)
+    Path("mine.toml").write_text(lpemu("recipes cublas-sm90").out, encoding="utf-8")
+    for recipe, name in (("mine.toml", "copy"), ("cublas-sm90", "named")):
+        assert lpemu(f"golden gemm {SMALL} --recipe {recipe} -o {name}").status == 0
+    assert np.array_equal(lp.load("copy").out, lp.load("named").out)
+    assert (lp.load("copy").evidence, lp.load("named").evidence) == ("assumed", "measured")
+
+
+def test_identify_writes_the_recipe_only_if_it_finds_one(lpemu, refused):
+    lpemu("golden gemm -m 8 -n 16 -k 100 --recipe sm90 -o case")
+    problem = lp.load("case").problem
+    out = lp.emulate(problem, lp.GemmRecipe(target="sm90", promote_every=64)).out
+    np.save("out.npy", out)
+    np.save("wrong.npy", out + 1)
+    assert "must end in .toml" in refused("identify case out.npy -o mine")
+    assert lpemu("identify case wrong.npy -o mine.toml").status == 1 and not Path("mine.toml").exists()
+    status, text, _ = lpemu("identify case out.npy -o mine.toml --json")
+    assert (status, json.loads(text)["recipe"]["promote_every"]) == (0, 64)
+    assert np.array_equal(lp.emulate(problem, "mine.toml").out, out)
