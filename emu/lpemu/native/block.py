@@ -25,7 +25,7 @@ class BlockType(types.Type):  # type: ignore[misc]
         super().__init__(f"Block({element}, {rows})")
 
 
-@register_model(BlockType)  # type: ignore[untyped-decorator]
+@register_model(BlockType)
 class _BlockModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, block: BlockType) -> None:
         vector = ir.VectorType(manager.lookup(block.element).get_value_type(), LANES)

@@ -154,6 +154,11 @@ class Target:
     def formats(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for unit in self.units for name in unit.formats))
 
+    @property
+    def e4m3(self) -> str:
+        """The name of the flavour of e4m3 that it multiplies."""
+        return "e4m3fnuz" if "e4m3fnuz" in self.formats and "e4m3fn" not in self.formats else "e4m3fn"
+
     def unit(
         self,
         a: Format,

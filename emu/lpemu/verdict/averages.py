@@ -146,7 +146,7 @@ def _size(drift: Drift, name: str, level: Array) -> Array | float:
     """A gain counts as noise too, and as bias as far as the row lies along the ones."""
     if name == "gain":
         return drift.gain
-    return drift.bias + drift.gain * level if name == "bias" else drift.noise + abs(drift.gain)
+    return drift.bias + drift.gain * level if name == "bias" else drift.noise + np.abs(drift.gain)
 
 
 def _widened(low: Array, high: Array, mean: Array, along: float, against: float) -> tuple[Array, Array]:

@@ -34,9 +34,7 @@ def checkpoints(problem: Gemm, recipe: GemmRecipe, result: Result) -> dict[str, 
 def quantized(problem: Gemm, recipe: GemmRecipe, scales: Any) -> Gemm:
     if problem.descales != "none":
         raise ValueError(f"quantize={scales!r} needs a problem of real values, not {problem!r}")
-    formats = recipe.target.formats
-    fp8 = "e4m3fnuz" if "e4m3fnuz" in formats and "e4m3fn" not in formats else "e4m3fn"
-    format = "e2m1" if scales == "nvfp4" else fp8
+    format = "e2m1" if scales == "nvfp4" else recipe.target.e4m3
     return quantize_gemm(
         problem.a, problem.b, scales, format=format, out_format=problem.out_format, layout=problem.layout
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -17,10 +18,10 @@ from lpemu.problems.result import Result
 _SEPARATE = "a mask with a prefix, and keys enough that a whole tile lies between prefix and window"
 
 
-def _with_mask(problem: Attention, recipe: AttentionRecipe, **changes: int | str) -> Result:
+def _with_mask(problem: Attention, recipe: AttentionRecipe, **changes: Any) -> Result:
     """Only the keys that are seen change; ALiBi keeps the form that the true mask gives it."""
     assert problem.mask is not None
-    mask = Mask(**(dataclasses.asdict(problem.mask) | changes))
+    mask = dataclasses.replace(problem.mask, **changes)
     plan, bounds = (
         make_plan(problem, recipe),
         make_plan(dataclasses.replace(problem, mask=mask), recipe).positions,

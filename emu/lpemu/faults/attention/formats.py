@@ -1,6 +1,7 @@
 """Faults in rounding P, and in the formats and layouts of the tensors."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -65,7 +66,7 @@ def _fnuz_mixup(problem: Attention, recipe: AttentionRecipe, correct: Result) ->
     is_fnuz = problem.formats[0].specials == "fnuz"
     factor = 2.0 if is_fnuz else 0.5
 
-    def misread(tensor: Array | Quantized) -> Array | Quantized:
+    def misread(tensor: Any) -> Any:
         if isinstance(tensor, Quantized):
             return dataclasses.replace(tensor, codes=misread(tensor.codes))
         codes = codes_of(tensor)

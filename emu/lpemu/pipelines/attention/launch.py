@@ -18,6 +18,7 @@ from lpemu.pipelines.attention import job
 from lpemu.pipelines.attention.flash_merge import flash_lse
 from lpemu.pipelines.attention.job import ROWS_AT_ONCE, AttentionJob, Chunk, Workspace
 from lpemu.pipelines.attention.plan import LOG2_E, Plan, is_biased, p_factor, p_format
+from lpemu.pipelines.attention.walk import Run
 from lpemu.problems.attention import heads_first
 from lpemu.targets.exp2 import exp2_kernel, exp2_of
 from lpemu.targets.matmul import unit_cost
@@ -103,7 +104,9 @@ def _chunks(plan: Plan, split: int, choose_rows: Callable[[int, int], range]) ->
     """The tables of chunks and of runs, and the number of scores that one head computes."""
     problem, recipe = plan.problem, plan.recipe
     assert recipe.row_tile is not None and recipe.key_tile is not None
-    chunks, runs, visits = [], [], 0
+    chunks: list[Chunk] = []
+    runs: list[Run] = []
+    visits = 0
     for batch, queries, keys in problem.sequences:
         for row in range(0, queries.length, recipe.row_tile):
             chosen = choose_rows(queries.start + row, min(recipe.row_tile, queries.length - row))

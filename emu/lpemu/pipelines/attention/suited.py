@@ -22,9 +22,9 @@ def suited_to(recipe: RecipeLike) -> dict[str, Any]:
         tiles = [getattr(found, field), *(case.then.get(field) for case in found.cases)]
         return math.lcm(_USUAL_BLOCK, *filter(None, tiles))
 
-    on_operand, formats = found.v_block_descale == "e8m0", found.target.formats
+    on_operand = found.v_block_descale == "e8m0"
     return {
-        "format": "e4m3fnuz" if "e4m3fnuz" in formats and "e4m3fn" not in formats else "e4m3fn",
+        "format": found.target.e4m3,
         "q_block": whole_tiles("row_tile"),
         "kv_block": found.p_group if on_operand else whole_tiles("key_tile"),
         "v_powers_of_two": on_operand,

@@ -78,11 +78,12 @@ def trace(problem: Attention, recipe: RecipeLike, row: int, head: int = 0, batch
     def only_row(first: int, count: int) -> range:
         return range(max(first, row), min(first + count, row + 1))
 
-    tiles = []
-    for split in range(resolved.splits):
+    def tiles_of(split: int) -> list[TileTrace]:
         job = _empty_job(plan, int(np.ravel_multi_index(place, problem.lse_shape)))
-        launch(plan, split, only_row, Observer(_KERNEL, lambda *_, job=job: job))  # type: ignore[misc]
-        tiles += [_tile(plan, job, split, number) for number in range(np.count_nonzero(job.starts >= 0))]
+        launch(plan, split, only_row, Observer(_KERNEL, lambda *_: job))
+        return [_tile(plan, job, split, number) for number in range(np.count_nonzero(job.starts >= 0))]
+
+    tiles = [tile for split in range(resolved.splits) for tile in tiles_of(split)]
     result = run_plan(plan, only_row)
     assert result.lse is not None
     return Trace(
