@@ -55,7 +55,7 @@ class Header(NamedTuple):
 def tag_for(array: Array) -> str:
     """The array's own tag, or that of its codes where torch could not load it: fp6, ue5m3, odd rows of fp4."""
     tag = _TAG_OF_DTYPE.get(array.dtype, "U8")
-    return "U8" if tag.startswith("F6") or (tag == "F4" and (array.shape or (1,))[-1] % 2) else tag
+    return "U8" if tag.startswith("F6_") or (tag == "F4" and (array.shape or (1,))[-1] % 2) else tag
 
 
 def payload(array: Array) -> Array:
