@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import lpemu as lp
+from lpemu.cli.main import COMMANDS
 from lpemu.faults import catalogue
 
 ROOT = Path(__file__).parents[1]
@@ -46,3 +48,8 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_reference_names_everything_public():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in (*lp.__all__, *COMMANDS) if not re.search(rf"`{name}\b", reference)] == []

@@ -5,7 +5,7 @@ from typing import Any
 try:
     from matplotlib import pyplot
 except ModuleNotFoundError:
-    raise ModuleNotFoundError("lpemu.plots needs matplotlib: pip install 'lpemu[plots]'") from None
+    raise ModuleNotFoundError("lpemu.plots needs matplotlib: pip install matplotlib") from None
 
 WIDTH = 7.0
 

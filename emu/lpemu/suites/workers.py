@@ -107,7 +107,7 @@ def _cluster(address: str) -> Iterator[Workers]:
         from distributed.comm import get_address_host_port
         from distributed.utils import silence_logging_cmgr
     except ImportError:
-        raise ValueError("a scheduler needs Dask: pip install 'lpemu[dask]'") from None
+        raise ValueError("a scheduler needs Dask: pip install 'dask[distributed]'") from None
     try:
         get_address_host_port(address)
     except (ValueError, NotImplementedError):
