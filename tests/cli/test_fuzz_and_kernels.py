@@ -16,7 +16,8 @@ USER_MODULE = Path(__file__).parents[1] / "testing" / "kernels_of_a_user.py"
 
 
 @pytest.fixture(autouse=True)
-def compilers_and_an_empty_folder(require, lpemu):
+def compilers_and_an_empty_folder(require, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     require(shutil.which("c++") and shutil.which("clang-22"), "c++ or clang-22 is missing")
 
 

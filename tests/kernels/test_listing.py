@@ -96,12 +96,12 @@ def test_scales_are_in_vector_registers(arch, source):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_no_multiply_add_is_fused_unless_the_source_says_so(arch, source):
-    scores_per_lane = 16 * 128 // ARCHS[arch].wave
-    for entry, instructions in listing(source, arch).items():
-        # Attention fuses the exponent of each score and of the rescale, and the update of the row sum.
-        assert fmas_outside_divisions(instructions) == (scores_per_lane + 2 if entry == "attention" else 0), (
-            entry
-        )
+    per_lane = 16 * 16 // ARCHS[arch].wave
+    # Attention fuses the exponent of each score and of the rescale, and the update of the row sum.
+    # A GEMM fuses the multiplication by block descales.
+    intended = {"attention": 8 * per_lane + 2, "gemm": per_lane, "convert": 0}[source]
+    counts = {entry: fmas_outside_divisions(code) for entry, code in listing(source, arch).items()}
+    assert counts == dict.fromkeys(counts, intended)
 
 
 def test_that_count_sees_the_compilers_own_fusions(compiler):

@@ -25,24 +25,22 @@ Shape: TypeAlias = Sequence[int] | st.SearchStrategy[tuple[int, ...]]
 # Where a value lies from a code: in steps of the format toward the next code, then in ulps of its own dtype.
 _OFFSETS = np.array([(0, 0), (0.5, 0), (0.5, -1), (0.5, 1), (0, -1), (0, 1), (0.25, 0), (0.75, 0)])
 _SPECIALS = (math.inf, -math.inf, math.nan)
-_DIGIT = 64
+_FAR_AWAY = 3**25
 FILLS = ("normal", "integers", "wide", "sparse", "edges")
 
 
-@st.composite
-def _up_to(draw: st.DrawFn, most: int) -> int:
-    """A whole number, drawn a digit at a time.
+def _up_to(most: int) -> st.SearchStrategy[int]:
+    """Whole numbers from 0, drawn from a range where no constant lies.
 
-    Into any range that reaches 100, Hypothesis mixes numbers that it finds in the source of imported modules.
-    A seed would then give other cases after any edit or import.
+    Hypothesis mixes in numbers that it finds in the source of imported modules. A seed would then give other
+    cases after any edit or import.
     """
-    leading = draw(_up_to(most // _DIGIT)) * _DIGIT if most >= _DIGIT else 0
-    return leading + draw(st.integers(0, min(most - leading, _DIGIT - 1)))
+    return st.integers(_FAR_AWAY, _FAR_AWAY + most).map(lambda number: number - _FAR_AWAY)
 
 
 def generators() -> st.SearchStrategy[np.random.Generator]:
     """Freshly seeded numpy generators."""
-    return _up_to(_DIGIT**3 - 1).map(np.random.default_rng)
+    return _up_to(2**16 - 1).map(np.random.default_rng)
 
 
 def weighted(*choices: tuple[T, int]) -> st.SearchStrategy[T]:
