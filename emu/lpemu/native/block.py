@@ -116,7 +116,7 @@ def _define_unary(function: Any, emit: Callable[..., Any]) -> None:
 def llvm_call(builder: Any, name: str, *vectors: Any) -> Any:
     """Call an elementwise LLVM intrinsic such as `fma`."""
     vector = vectors[0].type
-    full_name = f"llvm.{name}.v{LANES}{vector.element.intrinsic_name}"
+    full_name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
     callee = builder.module.globals.get(full_name) or ir.Function(
         builder.module, ir.FunctionType(vector, [vector] * len(vectors)), full_name
     )

@@ -120,8 +120,8 @@ class Product(NamedTuple):
 
 
 def scratch_size(row_count: int, depth: int) -> int:
-    """The float64 words of scratch that a product needs: each operand packed two ways, and group exponents."""
-    return 2 * (row_count + LANES) * depth + ROW_MULTIPLE * LANES * depth // 2
+    """The float64 words of scratch that a product needs: the operands packed two ways, and exponents."""
+    return 17 * (row_count + LANES) * depth // 8 + ROW_MULTIPLE * LANES * depth // 2
 
 
 @functools.lru_cache(maxsize=256)

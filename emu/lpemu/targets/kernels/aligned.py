@@ -28,9 +28,12 @@ from lpemu.native.simd import (
 from lpemu.targets.kernels.operands import (
     NAN_THRESHOLD,
     Operands,
+    largest_byte_exponent_of,
     largest_exponent_of,
     layouts,
+    pack_lane_bytes,
     pack_lanes,
+    pack_row_bytes,
     pack_rows,
     product_of,
 )
@@ -42,6 +45,14 @@ _NOT_FINITE = 128
 # Tame products lie above 2^−56, so this bound matters only where all of a group are zero.
 _LEAST_TAME_EXPONENT = -64
 _product, _largest_exponent = product_of(_ROWS), largest_exponent_of(_ROWS)
+_largest_byte_exponent = largest_byte_exponent_of(_ROWS)
+
+
+@compiled
+def _suits_bytes(unit: BoundUnit) -> bool:
+    """Whether groups are runs of whole words of four exponents, long enough to repay joining the four."""
+    size = unit.step // unit.alignment.groups
+    return size >= 16 and size % 4 == 0 and not unit.alignment.interleaved
 
 
 @compiled
@@ -116,12 +127,13 @@ def _add_late(unit: BoundUnit, products: Block, top: Block, c: Block, c_exponent
     return products + kept
 
 
-def _chain(sum_group: Callable[..., Block]) -> Callable[..., Block]:
+def _chain(sum_group: Callable[..., Block], tame: bool) -> Callable[..., Block]:
     @compiled
     def chain(unit: BoundUnit, operands: Operands, row: int, first: int, end: int, c: Block) -> Block:
         rule = unit.alignment
         size = unit.step // rule.groups
         stride, spacing = (rule.groups, 1) if rule.interleaved else (1, size)
+        in_bytes = tame and _suits_bytes(unit)
         while first < end:
             if unit.flush_sums:
                 c = flushed_sum(unit, c)
@@ -129,7 +141,10 @@ def _chain(sum_group: Callable[..., Block]) -> Callable[..., Block]:
             highest = full(NO_EXPONENT, i32, _ROWS)
             for group in range(rule.groups):
                 k = first + group * spacing
-                group_top = _largest_exponent(operands, row, k, k + size * stride, stride)
+                if in_bytes:
+                    group_top = _largest_byte_exponent(operands, row, k, k + size)
+                else:
+                    group_top = _largest_exponent(operands, row, k, k + size * stride, stride)
                 store(operands.spare, group * _ROWS * LANES, group_top)
                 highest = maximum(highest, group_top)
             top = _bounded(rule, highest)
@@ -167,16 +182,20 @@ def _chain(sum_group: Callable[..., Block]) -> Callable[..., Block]:
     return chain
 
 
-_multiply_tame = panel_loop(_chain(_sum_tame), _ROWS)
-_multiply_wide = panel_loop(_chain(_sum_wide), _ROWS)
+_multiply_tame = panel_loop(_chain(_sum_tame, tame=True), _ROWS)
+_multiply_wide = panel_loop(_chain(_sum_wide, tame=False), _ROWS)
 
 
 def multiply(product: Product, start: int, stop: int) -> None:
     narrow, wide = layouts(product)
     rows_are_tame = product.unit.alignment.fits_32_bits and pack_rows(product, narrow)
-    rows_are_wide = False
+    rows_are_wide, in_bytes = False, _suits_bytes(product.unit)
+    if rows_are_tame and in_bytes:
+        pack_row_bytes(product, narrow)
     for panel in range(start, stop):
         if rows_are_tame and pack_lanes(product, panel, narrow):
+            if in_bytes:
+                pack_lane_bytes(narrow)
             _multiply_tame(product, panel, narrow)
         else:
             if not rows_are_wide:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lpemu.formats.lanes import exponent_of, power_of_two
+from lpemu.native.byte_lanes import add_bytes, larger_bytes
 from lpemu.native.compiler import compiled
 from lpemu.native.cpu import LANES
 from lpemu.native.simd import (
@@ -22,6 +23,7 @@ from lpemu.native.simd import (
     pointer_to,
     spread,
     store,
+    u8,
     where,
 )
 from lpemu.targets.product import (
@@ -39,6 +41,9 @@ _NAN_EXPONENT = 12000
 NAN_THRESHOLD = 4000
 # Between these, no product over- or underflows float32, even when it is aligned to another.
 _LEAST_TAME, _MOST_TAME = 2.0**-28, 2.0**28
+# A tame exponent lies from −28 to 38, so as a byte any sum with a zero's stays below every sum without one.
+_ZERO_BYTE, _LEAST_BYTE_SUM = -128, -56
+_FOUR_ZERO_BYTES = 0x80808080 - 2**32
 
 
 class Operands(NamedTuple):
@@ -49,6 +54,9 @@ class Operands(NamedTuple):
     lanes: Pointer
     lane_exponents: Pointer
     depth: int
+    # The exponents again, as bytes: those of four successive k in one int32.
+    row_bytes: Pointer
+    lane_bytes: Pointer
     spare: Pointer
 
 
@@ -59,11 +67,12 @@ def layouts(product: Product) -> tuple[Operands, Operands]:
     count = in_rows + LANES * product.depth
     exponents = pointer_to(product.scratch, count, i32)
     narrow = pointer_to(exponents, count, f32)
-    lane_exponents, spare = pointer_to(exponents, in_rows, i32), pointer_to(narrow, count, i32)
-    wide = product.scratch
+    row_bytes, wide = pointer_to(narrow, count, i32), product.scratch
+    lane_bytes, spare = pointer_to(row_bytes, in_rows // 4, i32), pointer_to(row_bytes, count // 4, i32)
+    rest = (pointer_to(exponents, in_rows, i32), product.depth, row_bytes, lane_bytes, spare)
     return (
-        Operands(narrow, exponents, pointer_to(narrow, in_rows, f32), lane_exponents, product.depth, spare),
-        Operands(wide, exponents, pointer_to(wide, in_rows, f64), lane_exponents, product.depth, spare),
+        Operands(narrow, exponents, pointer_to(narrow, in_rows, f32), *rest),
+        Operands(wide, exponents, pointer_to(wide, in_rows, f64), *rest),
     )
 
 
@@ -133,6 +142,47 @@ def pack_lanes(product: Product, panel: int, operands: Operands) -> bool:
                 _pack(unit, x, scale, unit.lane_min_exponent, operands.lanes, operands.lane_exponents, place)
             )
     return not wild
+
+
+@compiled
+def _as_byte(exponents: Pointer, place: int) -> Block:
+    return maximum(load(exponents, place), _ZERO_BYTE) & 0xFF
+
+
+@compiled
+def pack_row_bytes(product: Product, operands: Operands) -> None:
+    """After `pack_rows`, if all were tame."""
+    for place in range(0, product.row_count * product.depth, LANES):
+        store(
+            pointer_to(operands.row_bytes, 0, u8), place, convert(_as_byte(operands.row_exponents, place), u8)
+        )
+
+
+@compiled
+def pack_lane_bytes(operands: Operands) -> None:
+    for word in range(operands.depth // 4):
+        packed = full(0, i32, 1)
+        for byte in range(4):
+            packed |= _as_byte(operands.lane_exponents, (4 * word + byte) * LANES) << 8 * byte
+        store(operands.lane_bytes, word * LANES, packed)
+
+
+def largest_byte_exponent_of(rows: int) -> Callable[[Operands, int, int, int], Block]:
+    """`largest_exponent_of` in a quarter of the operations, for a run of whole words of packed bytes."""
+
+    @compiled
+    def largest_exponent(operands: Operands, row: int, first: int, end: int) -> Block:
+        words, word = operands.depth >> 2, first >> 2
+        top = full(_FOUR_ZERO_BYTES, i32, rows)
+        while word < end >> 2:
+            row_bytes = spread(operands.row_bytes, row * words + word, words, rows)
+            top = larger_bytes(top, add_bytes(row_bytes, load(operands.lane_bytes, word * LANES)))
+            word += 1
+        top = larger_bytes(top, top << 16)
+        top = larger_bytes(top, top << 8) >> 24
+        return where(top < _LEAST_BYTE_SUM, NO_EXPONENT, top)
+
+    return largest_exponent
 
 
 def product_of(rows: int) -> Callable[[Operands, int, int], Block]:
