@@ -68,11 +68,11 @@ def test_the_built_in_targets_give_the_captured_bits(path):
 
 def test_the_design_of_scaled_inputs_is_frozen_too():
     """Old captures hold only a seed. The real captures pin the unscaled inputs in the same way."""
-    assert batch(Experiment("e4m3fn", "e2m1", 128, scale_block=32), 0, 0).checksum() == 0xB4544B58
+    assert batch(Experiment("e4m3fn", "e2m1", 128, scale_block=32), 0, 0).checksum() == 0x712AFE71
 
 
 def test_a_capture_that_nothing_fits_is_kept_and_said_so(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(search, "_BUDGET", 0)
+    monkeypatch.setattr(search, "_BUDGET", 5_000_000)
     capture, path, output = load_capture(WGMMA), tmp_path / "odd.npz", tmp_path / "odd.json"
     fp8 = capture.recordings[1]
     fp8.results.view(np.uint32)[-1, 9, 0, :3] ^= 1

@@ -294,6 +294,20 @@ class _Designer:
     def tiny(self) -> _Terms:
         least, bits = self.accumulator.min_exponent, self.accumulator.mantissa_bits
         floor = np.full(self.per_result, self.accumulator.min_normal)
+        if self.experiment.scale_block and self.chance(0.5, ()):
+            # Narrow products have few bits, so only terms that lie far apart show what is cut down here.
+            centres = [
+                self.integers((least - bits) // 2, least // 2, self.per_row) - self.span(x)[1]
+                for x in self.formats
+            ]
+            a, b = (self.spread(format, most=10) for format in self.formats)
+            if self.chance(0.5, ()):
+                return _Terms(a * self.some(3), b, np.zeros_like, scale_centres=centres)
+            # The same between blocks, where one step spans several.
+            present = np.arange(self.k) % self.experiment.scale_block == 0
+            return _Terms(
+                a * present, b, np.zeros_like, _GAP // 2, [centre - _GAP // 4 for centre in centres]
+            )
         return self.around(least - bits - 8, least + 6, lambda _: self.c_near(floor, -bits, 4, 0.6))
 
     def huge(self) -> _Terms:

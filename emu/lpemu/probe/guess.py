@@ -262,14 +262,9 @@ class Space:
                 return _each("rounding", CUTS)
             case "result_bits":
                 most = self.accumulator.mantissa_bits - 1
-                return _each(
-                    coordinate,
-                    [
-                        None,
-                        *_around(guess.result_bits or min(guess.bits, most), 1, most),
-                        min(guess.bits, most),
-                    ],
-                )
+                like_terms = min(guess.bits, most)
+                moves = _each(coordinate, [None, *_around(guess.result_bits or like_terms, 1, most)])
+                return moves + [{"result_bits": like_terms, "rounding": rounding} for rounding in CUTS]
             case "c_drop":
                 return _each(coordinate, [None, *range(8, MOST_BITS + 1)])
             case "total_bits":
