@@ -6,6 +6,7 @@ import pytest
 import lpemu as lp
 from lpemu.formats.blocks import RULES
 from lpemu.pipelines.gemm.ck_names import dealt_order
+from reference.captures.library_cases import problem_of, random_case
 
 SMALL = {"batch": 2, "heads": 2, "kv_heads": 1, "queries": 24, "keys": 300, "dim": 32}
 
@@ -27,6 +28,7 @@ def recovered(problem, recipe, *fields, with_lse=False, **options):
         ({"format": "fp16"}, "sm80", {"tile_order": "descending", "k_tile": 32}),
         ({"format": "fp16"}, "sm90", {"accumulator": "fp16"}),
         ({"format": "bf16", "out_format": "bf16"}, "sm90", {"out_rounding": "toward_zero"}),
+        ({"k": 4096}, "sm90", {"promote_every": 512, "splits": 5, "k_tile": 128}),
         ({"scales": "mx"}, "gfx1250", {"splits": 3}),
     ],
     ids=str,
@@ -34,6 +36,12 @@ def recovered(problem, recipe, *fields, with_lse=False, **options):
 def test_gemm_fields_are_recovered(options, target, fields):
     problem = lp.random_gemm(m=24, n=32, **options)
     assert recovered(problem, lp.GemmRecipe(target=target, **fields), *fields) == list(fields.values())
+
+
+def test_a_split_is_found_where_another_descale_order_looks_better_at_first():
+    problem = problem_of(random_case("scaled_mm", 29))
+    recipe = lp.get_recipe("cublas-sm90")
+    assert recovered(problem, recipe.replace(splits=3), "splits", start=recipe) == [3]
 
 
 def test_the_gpu_is_recovered_too():

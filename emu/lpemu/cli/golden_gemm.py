@@ -8,7 +8,7 @@ import typer
 from lpemu.cli.options import check_destination
 from lpemu.cli.saving import save_and_report
 from lpemu.files.inputs import parse_source
-from lpemu.pipelines.gemm.ck_names import ck_kernel, is_ck_name
+from lpemu.pipelines.gemm.ck_names import is_ck_name
 from lpemu.pipelines.recipes import get_recipe
 from lpemu.suites.gemm import build, read_case_inputs
 
@@ -60,7 +60,7 @@ def gemm(
     }
     spelled = " ".join(f"--{name.replace('_', '-')} {x}" for name, x in options.items())
     if is_ck_name(recipe) and target is not None:
-        chosen = ck_kernel(f"{recipe.partition('@')[0]}@{target}").recipe
+        chosen = get_recipe(f"{recipe.partition('@')[0]}@{target}")
     else:
         chosen = get_recipe(recipe) if target is None else get_recipe(recipe).replace(target=target)
     sources = [parse_source(source) for source in inputs or ()]

@@ -92,7 +92,7 @@ def _scale_index(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Forms:
 @fault(
     "scale-byte-order",
     "The four scale bytes of a register are taken in another order",
-    _VARIED_SCALES,
+    f"MX {_VARIED_SCALES}",
     "gemm",
 )
 def _scale_byte_order(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Forms:
@@ -213,7 +213,7 @@ def _accumulator_16_bit(problem: Gemm, recipe: GemmRecipe, correct: Result) -> F
 @fault(
     "promotion-skipped",
     "The matrix unit's sum runs on, instead of being added to a float32 total at intervals",
-    "a recipe that promotes, and a K longer than its interval",
+    "a recipe that promotes, a K longer than its interval, and no descales per block",
     "gemm",
 )
 def _promotion_skipped(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Result | None:

@@ -13,7 +13,7 @@ _KERNEL = Kernel("lpemu.pipelines.fma_kernel", "multiply_add")
 
 
 class FmaJob(NamedTuple):
-    count: int
+    length: int
     a: F32s
     b: F32s
     c: F32s

@@ -7,6 +7,6 @@ from lpemu.pipelines.fma import FmaJob
 
 def multiply_add(job: FmaJob, start: int, stop: int) -> None:
     for place in range(start * LANES, stop * LANES, LANES):
-        left = job.count - place
+        left = job.length - place
         a, b = load_some(job.a, place, left), load_some(job.b, place, left)
         store_some(job.c, place, fma(a, b, load_some(job.c, place, left)), left)

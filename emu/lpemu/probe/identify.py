@@ -185,10 +185,14 @@ class _Search:
             marks |= wrong_rows
         return different, count
 
-    def run(self, recipe: Recipe, moves: list[list[Change]]) -> tuple[Recipe, int]:
-        nearest, failures = (recipe, math.inf), 0
+    def run(self, first: Recipe, moves: list[list[Change]]) -> tuple[Recipe, int]:
+        recipe, nearest, failures = first, (first, math.inf), 0
         for round in range(_MOST_ROUNDS):
             recipe, cost = self._descend(recipe, moves, f"identifying, round {round + 1}")
+            if cost:
+                # An early step may have led away from a recipe that is only one change from the first.
+                direct = _changed(first, list(itertools.chain.from_iterable(moves)))
+                recipe, cost = next(((one, 0.0) for one in direct if not self.cost(one, 0)), (recipe, cost))
             different, count = self.differences(recipe)
             nearest = min(nearest, (recipe, count), key=lambda pair: pair[1])
             failures += cost > 0

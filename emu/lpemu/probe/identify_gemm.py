@@ -17,6 +17,7 @@ _LINES = 16
 _WIDE_WORK = 1 << 29
 _INTERVALS = (0, 16, 32, 64, 128, 256, 512, 1024, 2048)
 _MOST_SPLITS = 264
+_WHOLE_TILES = {"split_multiple": (None,), "short_tile": ("last",)}
 _ROUNDINGS = ("nearest_even", "toward_zero", "nearest_away")
 # Two or four lanes that each hold 8 to 32 consecutive k, and give 4 or 8 of them to an instruction.
 _ORDERS = (
@@ -100,6 +101,13 @@ def moves(problem: Gemm, targets: list[Target]) -> list[list[Change]]:
         quick,
         [split | usual | promotion for split in by_tiles for promotion in promotions],
         *([split | usual | walk for split in by_bytes] for walk in older_walks),
+        every(
+            promote_every=intervals,
+            splits=range(2, 9),
+            k_tile=(64, 128, 32),
+            split_by=("runs",),
+            **_WHOLE_TILES,
+        ),
         by_tiles + every(split_by=("turns",), splits=(2, 3, 4, 8), k_tile=(16, 32, 64, 128)),
     ]
 

@@ -150,9 +150,9 @@ def _gains(
     }.get(scaling.kind, (*leading, lines, k_blocks))
     stream = Stream(seed, f"{name}_scales")
     if fill == "exact":
-        return np.ldexp(1.0, -stream.unlike_neighbours(extents, _EXACT_SCALE_LEVELS))
+        return np.asarray(np.ldexp(1.0, -stream.unlike_neighbours(extents, _EXACT_SCALE_LEVELS)))
     if scaling.kind in _USUAL_BLOCKS and not scaling.formats[name].mantissa_bits:
-        return np.ldexp(1.0, stream.unlike_neighbours(extents, 4) - math.frexp(deviation)[1] - 1)
+        return np.asarray(np.ldexp(0.5, stream.unlike_neighbours(extents, 4) - math.frexp(deviation)[1]))
     return (0.5 + 1.5 * stream.unlike_neighbours(extents, _GAIN_LEVELS) / _GAIN_LEVELS) / deviation
 
 

@@ -33,7 +33,7 @@ def _with_defaults(options: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]
         raise ValueError(
             f"recipe {recipe} computes {recipe.family}; choose one for gemm, such as cublas-sm90"
         )
-    flavour = "e4m3fnuz" if "e4m3fnuz" in recipe.target.formats else "e4m3fn"
+    flavour = recipe.target.e4m3
     given = {name: flavour if name.endswith("format") and x == "fp8" else x for name, x in options.items()}
     if recipe.operand_format is None or not is_ck_name(recipe.name):
         return given
@@ -84,7 +84,8 @@ def build(options: Mapping[str, Any], recipe: Recipe) -> tuple[Gemm, Recipe]:
         for name, multiple in zip("mnk", recipe.size_multiples, strict=True)
     }
     usual = recipe.operand_format or ("e2m1" if options.get("scales") == "nvfp4" else usual)
-    return random_gemm(**{"format": usual} | sizes | options), recipe
+    defaults: dict[str, Any] = {"format": usual, **sizes}
+    return random_gemm(**defaults | options), recipe
 
 
 def _from_inputs(options: dict[str, Any], usual_format: str) -> Gemm:
@@ -96,7 +97,7 @@ def _from_inputs(options: dict[str, Any], usual_format: str) -> Gemm:
         scales = [name for name in _TENSORS[2:] if given.get(name) is not None]
         if scales or isinstance(given["a"], Quantized) or isinstance(given["b"], Quantized):
             raise ValueError("the inputs have scales, but quantizing makes them; give real values alone")
-        usual = {"format": "e2m1" if kind == "nvfp4" else usual_format}
+        usual: dict[str, Any] = {"format": "e2m1" if kind == "nvfp4" else usual_format}
         return quantize_gemm(given["a"], given["b"], kind, **usual | of_problem | options)
     layout = checked_layout(options.get("layout", given.get("layout", "rrr")))
     for name, prefix in (("a", ""), ("b", "b_")):

@@ -38,7 +38,8 @@ def _cublas_cases(*fp8_descales: dict[str, Any]) -> tuple[Case, ...]:
 _UNBLOCKED = ({"descales": ["none", "tensor"]}, {"descales": "row", "descale_per_line": True})
 _CONFIRMED = (
     "cuBLAS 13.1 through PyTorch 2.11 on an H200, where it does not split K: 16-bit operands with rows of "
-    "multiples of 8 and K ≤ 2560, a batch or M·N ≥ 2^22; fp8 with K ≤ 5120 or M·N ≥ 2^20"
+    "multiples of 8 and K ≤ 2560, a batch or M·N ≥ 2^22; fp8 with N and K multiples of 16, and "
+    "K ≤ 5120 or M·N ≥ 2^20; all with M, N ≤ 8192 and K ≤ 16384"
 )
 
 CUBLAS_SM90 = GemmRecipe(

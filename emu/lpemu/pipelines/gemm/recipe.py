@@ -17,13 +17,13 @@ from lpemu.problems.gemm import Gemm
 SumFormat: TypeAlias = Literal["fp32", "bf16", "fp16"]
 
 MOST_SPLITS = 1024
-LONGEST_TILE = 1 << 16
+_LONGEST_TILE, _LONGEST_RUN = 4096, 1 << 24
 _RANGES = {
-    "k_tile": (1, LONGEST_TILE),
+    "k_tile": (1, _LONGEST_TILE),
     "instruction_k": (4, 256),
-    "promote_every": (0, LONGEST_TILE),
+    "promote_every": (0, _LONGEST_RUN),
     "splits": (1, MOST_SPLITS),
-    "split_multiple": (1, LONGEST_TILE),
+    "split_multiple": (1, _LONGEST_RUN),
 }
 
 
@@ -107,7 +107,7 @@ class GemmRecipe(Recipe):
             "descale_block": problem.descale_block,
             "descale_per_line": all(problem.has_descale_per_line(name) for name in "ab"),
             "layout": problem.layout,
-            "alignment": math.gcd(LONGEST_TILE, *row_lengths),
+            "alignment": math.gcd(_LONGEST_RUN, *row_lengths),
             "batch": math.prod(problem.batch),
             "m": problem.m,
             "n": problem.n,
