@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import lpemu as lp
 from lpemu.kernels.attention import AttentionKernel
@@ -66,6 +67,11 @@ def test_attention_reaches_what_it_aims_at():
     assert min(counts.values()) >= 2, counts
 
 
+def test_a_search_does_not_starve_a_strategys_first_choice():
+    first_choices = [choice for choice, _ in sample(st.tuples(st.sampled_from("ab"), st.uuids()), 100)]
+    assert 30 < first_choices.count("a") < 70
+
+
 def test_masks_of_every_kind():
     drawn = sample(masks(64), 60)
     assert None in drawn and lp.Mask("top_left") in drawn
@@ -78,6 +84,7 @@ def test_gemm_keeps_to_its_limits():
     operands = ("e4m3*e2m1/e8m0:32", "fp16")
     drawn = sample(gemm_problems(operands=operands, layouts=("rcr", "crc"), max_m=20, k_multiple=32), 40)
     assert {tuple(map(str, p.formats)) for p in drawn} == {("e4m3fn", "e2m1"), ("fp16", "fp16")}
+    assert 10 < sum(p.descales == "mx" for p in drawn) < 30
     assert {p.layout for p in drawn} == {"rcr", "crc"}
     assert all(
         p.m <= 20 and p.k % 32 == 0 and not p.batch and np.isfinite(lp.truth(p).out).all() for p in drawn

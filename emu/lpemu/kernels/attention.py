@@ -48,6 +48,7 @@ class AttentionKernel(ShippedKernel):
             "sum_run": 16 // lanes_per_row,
             "flush_subnormals": False,
             "evidence": self.evidence,
+            "confirmed": self.confirmed,
         }
 
     @functools.cached_property

@@ -73,7 +73,11 @@ class GemmKernel(ShippedKernel):
             target = dataclasses.replace(target, units=(*target.units, scaled))
         description = f"lpemu's own GEMM kernel on {self.arch.name}"
         return GemmRecipe(
-            name=f"hip-gemm-{self.arch.name}", target=target, description=description, evidence=self.evidence
+            name=f"hip-gemm-{self.arch.name}",
+            target=target,
+            description=description,
+            evidence=self.evidence,
+            confirmed=self.confirmed,
         )
 
     def __call__(self, problem: Gemm) -> Result:

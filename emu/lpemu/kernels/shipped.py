@@ -52,6 +52,12 @@ class ShippedKernel:
         return "measured" if self.arch.name == "sm90" else "assumed"
 
     @property
+    def confirmed(self) -> str:
+        if self.evidence == "measured":
+            return "on an H200 with nvcc 13.0, for fuzzed problems of every kind that the kernel takes"
+        return "for no shape on silicon: only the build for the CPU has run"
+
+    @property
     def output_formats(self) -> tuple[Format, ...]:
         """In the order of OutputFormat in `hip/formats.h`."""
         return (FP32, BF16, FP16, self.arch.e4m3)

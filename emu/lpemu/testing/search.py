@@ -113,10 +113,12 @@ def search(
     state, start = _Search(judge, whole_number("examples", examples, 1), shrink_seconds), time.monotonic()
     first_seed = whole_number("seed", seed, 0, 2**63 - 1) << 64
 
+    # Hypothesis makes a run's second case differ from the simplest in its very first choice. That must be a
+    # choice with no meaning, or the strategy's first option would never come up again.
     @_ONE_DRAW
-    @hypothesis.given(problems)
-    def visit(problem: Any) -> None:
-        state.visit(problem)
+    @hypothesis.given(st.tuples(st.booleans(), problems))
+    def visit(drawn: tuple[bool, Any]) -> None:
+        state.visit(drawn[1])
 
     with contextlib.suppress(_Failing, _Stop):
         for draw in range(_DRAWS_PER_EXAMPLE * examples):

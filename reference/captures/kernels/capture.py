@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import itertools
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +35,9 @@ SMALLEST_KEPT, LARGEST_KEPT = 8_000, 40_000
 def variety(problem):
     """Cases that agree in this are too alike to keep both."""
     if problem.kind == "gemm":
-        return problem.formats[0], problem.descales
-    return problem.descales, problem.sink is None, problem.bias is None and problem.alibi is None
+        return f"A in {problem.formats[0]}, descales {problem.descales}"
+    biased = problem.bias is not None or problem.alibi is not None
+    return f"descales {problem.descales}" + ", sink" * (problem.sink is not None) + ", bias or ALiBi" * biased
 
 
 def sample_problems(path, kernel):
@@ -53,11 +55,12 @@ def sample_problems(path, kernel):
 
 def compare(kernel, arguments, origin):
     """Yields a line of the summary and whether it is a pass."""
-    kept, outputs = {}, [0]
+    kept, outputs, varieties = {}, [0], Counter()
 
     def recording(problem):
         result = kernel(problem)
         outputs[0] += result.out.size
+        varieties[variety(problem)] += 1
         if variety(problem) not in kept and np.count_nonzero(result.out) > result.out.size / 2 > 100:
             golden = make_golden(problem, kernel.recipe, origin)
             content = b"".join(dataclasses.replace(golden, out=result.out, lse=result.lse).parts())
@@ -68,6 +71,7 @@ def compare(kernel, arguments, origin):
     fuzzer = Fuzzer(recording, **comparison_for(kernel), name=str(kernel), failures=arguments.folder)
     report = fuzzer.run(limits_of(kernel).problems(), arguments.examples, shrink_seconds=10)
     yield f"{report}; {outputs[0]:,} outputs", report.ok
+    yield from ((f"  {count:5} {name}", True) for name, count in sorted(varieties.items()))
     np.savez_compressed(arguments.folder / f"{kernel.source}.npz", *kept.values())
     if arguments.sample:
         outputs[0] = 0
