@@ -57,6 +57,8 @@ def expect(problem: Gemm, recipe: GemmRecipe | None) -> Expectation:
     flooring = 0.0 if witness is None else sizes.sum_of_maxima(_FLOORING_WINDOW).reshape(centre.shape)
 
     def limits(share: float) -> Limits:
+        # An fp8 output that clamps or underflows can hide a flooring unit in most rows, and show it in one.
+        share = share if problem.out_format.bits > 8 else 1
         element = (certain + share * 2.0**-NARROW_BITS * flooring).astype(np.float32)
         return Limits(element, "statistical", drifts=tuple(term.drift for term in terms))
 
