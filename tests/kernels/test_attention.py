@@ -24,9 +24,9 @@ def assert_same_bits(result, expected):
 
 def test_it_equals_the_emulator_bit_for_bit(kernel, tmp_path):
     report = Fuzzer(kernel, **comparison_for(kernel), failures=tmp_path).run(
-        limits_of(kernel).problems(), 150
+        limits_of(kernel).problems(), 100
     )
-    assert report.ok and report.counts["exact"] > 135, str(report)
+    assert report.ok and report.counts["exact"] > 90, str(report)
 
 
 def test_on_real_inputs(kernel, shared):

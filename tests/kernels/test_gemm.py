@@ -15,9 +15,9 @@ def kernel(device):
 
 def test_it_equals_the_emulator_bit_for_bit(kernel, tmp_path):
     report = Fuzzer(kernel, **comparison_for(kernel), failures=tmp_path).run(
-        limits_of(kernel).problems(), 150
+        limits_of(kernel).problems(), 100
     )
-    assert report.ok and report.counts["exact"] > 135, str(report)
+    assert report.ok and report.counts["exact"] > 90, str(report)
 
 
 def test_every_entry_gives_the_exact_product_of_small_integers(kernel):

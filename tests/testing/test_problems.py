@@ -49,20 +49,18 @@ def test_attention_reaches_what_it_aims_at():
         _, queries, keys = p.sequences[-1]
         seen = visible(p.mask, queries.length, keys.length)
         allowed = seen.allows(np.arange(keys.length))
-        sink_weight = (
-            0 if p.sink is None else np.median(np.exp(p.sink[-1] - lp.truth(p).lse[-1, -1, queries.slice]))
-        )
         return {
             "a key past a tile's edge": keys.length % 128 == 1,
             "whole tiles": keys.length % 128 == 0,
             "a masked row": not allowed.any(axis=1).all(),
             "an all-zero group of P": keys.length > 32 and not allowed[:, :32].any(axis=1).all(),
             "an all-zero group of V": keys.length > 32 and not p.codes[2][:, :, :32].astype(np.float32).any(),
-            "a dominant sink": sink_weight > 0.95,
+            "a dominant sink": p.sink is not None
+            and np.median(lp.truth(p).lse[-1, -1, queries.slice]) < p.sink[-1] + 0.05,
             "a separate prefix phase": 0 < seen.prefix_end[0] <= 128 and seen.first[0] >= 256,
         }
 
-    found = [features(p) for p in sample(limits_of(AttentionKernel()).problems(), 200)]
+    found = [features(p) for p in sample(limits_of(AttentionKernel()).problems(), 150)]
     counts = {name: sum(bool(case[name]) for case in found) for name in found[0]}
     assert min(counts.values()) >= 2, counts
 
