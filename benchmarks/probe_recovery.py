@@ -16,7 +16,8 @@ import lpemu as lp
 from benchmarks.hidden_units import random_unit
 from benchmarks.timing import Row
 from lpemu.formats.arrays import codes_of
-from lpemu.probe.design import Experiment, Tiles, batch, joined, operands
+from lpemu.probe.design import batch
+from lpemu.probe.experiment import Experiment, Tiles, joined, operands
 from lpemu.probe.fit import NoModelFits
 from lpemu.probe.search import result_bits
 from lpemu.targets.amd import AMD_TARGETS

@@ -14,7 +14,8 @@ from lpemu.formats.record import E4M3FN
 from lpemu.probe import search
 from lpemu.probe.assemble import fit_capture
 from lpemu.probe.capture import load_capture, save_capture
-from lpemu.probe.design import DOTS_PER_BATCH, Experiment, batch, operands
+from lpemu.probe.design import DOTS_PER_BATCH, batch
+from lpemu.probe.experiment import Experiment, operands
 from lpemu.probe.fit import fit
 from lpemu.probe.recording import record
 from lpemu.probe.scalars import judge_conversions, judge_exp2

@@ -10,7 +10,8 @@ from lpemu.kernels.build import build, find_compiler
 from lpemu.kernels.errors import Unavailable
 from lpemu.kernels.listing import disassemble, resources
 from lpemu.kernels.probe import INSTRUCTIONS, ProbeKernel
-from lpemu.probe.design import batch, operands
+from lpemu.probe.design import batch
+from lpemu.probe.experiment import operands
 from lpemu.targets.matmul import multiply
 from lpemu.targets.target_file import read_target_file
 

@@ -9,7 +9,8 @@ import lpemu as lp
 from benchmarks.hidden_units import random_unit
 from benchmarks.probe_recovery import device_dot, differences, recover
 from lpemu.probe import search
-from lpemu.probe.design import Experiment, batch
+from lpemu.probe.design import batch
+from lpemu.probe.experiment import Experiment
 from lpemu.probe.fit import NoModelFits
 from lpemu.targets.record import Unit
 from lpemu.targets.rules import AlignedSum

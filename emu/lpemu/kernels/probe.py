@@ -14,7 +14,7 @@ from lpemu.kernels.convert import ConvertKernel
 from lpemu.kernels.runner import Output
 from lpemu.kernels.shipped import ShippedKernel
 from lpemu.probe.capture import Capture, take_capture
-from lpemu.probe.design import Experiment, Tiles
+from lpemu.probe.experiment import Experiment, Tiles
 from lpemu.probe.recording import TileDevice
 from lpemu.targets.target_file import Device
 

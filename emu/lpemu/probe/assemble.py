@@ -7,7 +7,7 @@ from typing import Any
 from lpemu.base.checks import look_up
 from lpemu.formats.record import get_format
 from lpemu.probe.capture import Capture
-from lpemu.probe.design import Experiment
+from lpemu.probe.experiment import Experiment
 from lpemu.probe.fit import Fit, fit, summary, with_units
 from lpemu.probe.scalars import judge_conversions, judge_exp2
 from lpemu.targets.catalogue import TARGETS

@@ -19,7 +19,8 @@ from lpemu.base.records import from_plain, to_plain
 from lpemu.formats.arrays import Array
 from lpemu.formats.record import Format, get_format
 from lpemu.native.float_mode import ieee_mode
-from lpemu.probe.design import DESIGN_VERSION, SIDE, TILES_PER_BATCH, Experiment
+from lpemu.probe.design import DESIGN_VERSION, TILES_PER_BATCH
+from lpemu.probe.experiment import SIDE, Experiment
 from lpemu.probe.recording import MOST_DOTS, Recording, TileDevice, batch_counts, record
 from lpemu.probe.scalars import ALL_CODES, ask_twice, conversion_inputs, exp2_inputs
 from lpemu.targets.target_file import Device, checked_header

@@ -12,7 +12,8 @@ from lpemu.formats.arrays import Array
 from lpemu.formats.convert import decode
 from lpemu.formats.record import FormatLike, get_format
 from lpemu.native.float_mode import ieee_mode
-from lpemu.probe.design import EDGE_STYLES, STYLES, Experiment, Tiles, joined, operands
+from lpemu.probe.design import EDGE_STYLES, STYLES
+from lpemu.probe.experiment import Experiment, Tiles, joined, operands
 from lpemu.probe.guess import Guess, unit_for
 from lpemu.probe.recording import Recording, batch_counts, record, tile_device
 from lpemu.probe.search import Search, result_bits

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from lpemu.formats.record import get_format
-from lpemu.probe.design import Experiment
+from lpemu.probe.experiment import Experiment
 from lpemu.targets.product import SCALINGS, SUBNORMAL_OPERANDS
 from lpemu.targets.record import Unit
 from lpemu.targets.rules import (

@@ -10,7 +10,8 @@ from lpemu.base import progress
 from lpemu.base.checks import whole_number
 from lpemu.formats.arrays import Array, as_array, dtype_of
 from lpemu.formats.record import get_format
-from lpemu.probe.design import DOTS_PER_BATCH, SIDE, Experiment, Tiles, batch, joined
+from lpemu.probe.design import DOTS_PER_BATCH, batch
+from lpemu.probe.experiment import SIDE, Experiment, Tiles, joined
 
 # Gives float32 [tile, row, column].
 TileDevice: TypeAlias = Callable[[Tiles], Array]

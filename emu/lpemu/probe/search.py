@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lpemu.formats.arrays import Array
-from lpemu.probe.design import SPARSE_STYLES, STYLES, Experiment, Tiles, operands
+from lpemu.probe.design import SPARSE_STYLES, STYLES, TILES_PER_BATCH
+from lpemu.probe.experiment import Experiment, Tiles, operands
 from lpemu.probe.guess import Guess, Space, unit_for
 from lpemu.targets.matmul import Operand, multiply
 from lpemu.targets.record import Unit
@@ -25,6 +26,7 @@ _OVERHEAD_PER_TRIAL = 1000
 _FIRST_PARTS = (8, 16, 24)
 _SLACK, _SLACK_IN_DOTS = 1.15, 12
 _COUNTEREXAMPLES = 4
+_BATCHES_FOR_LAST_DESCENT = 6
 _FP16_BITS = 0xFFFFE000
 
 
@@ -125,8 +127,8 @@ class Search:
                 worst = np.argsort(-misses, kind="stable")[:_COUNTEREXAMPLES]
                 self._parts.append(self._part(worst[misses[worst] > 0]))
             better = self._sweep(guess)
-            if better == guess:
-                return guess
+            if better == guess or (self._spent > 2 * _BUDGET and self._cost(better)):
+                return better
             guess = better
 
     def _beginnings(self) -> list[Guess]:
@@ -169,6 +171,6 @@ class Search:
                 jolts = filter(self._unit, (best._replace(**move) for move in self._space.jolts(best)))
                 turns = itertools.zip_longest(sorted(jolts, key=self._cost), waiting)
                 waiting = [start for turn in turns for start in turn if start]
-        # Nothing fits, so the tiles so far may never have shown the rarer fields. All of them settle those.
-        self._parts.append(self._everything)
+        # Nothing fits, so the tiles so far may never have shown the rarer fields. Whole batches do.
+        self._parts.append(self._part(slice(_BATCHES_FOR_LAST_DESCENT * TILES_PER_BATCH)))
         return self._descend(best)
