@@ -100,6 +100,7 @@ def test_identify_writes_the_recipe_only_if_it_finds_one(lpemu, refused):
     np.save("wrong.npy", out + 1)
     assert "must end in .toml" in refused("identify case out.npy -o mine")
     assert lpemu("identify case wrong.npy -o mine.toml").status == 1 and not Path("mine.toml").exists()
+    assert lpemu("identify case wrong.npy -o near.toml --nearest").status == 1 and Path("near.toml").exists()
     status, text, _ = lpemu("identify case out.npy -o mine.toml --json")
     assert (status, json.loads(text)["recipe"]["promote_every"]) == (0, 64)
     assert np.array_equal(lp.emulate(problem, "mine.toml").out, out)

@@ -153,3 +153,26 @@ def test_the_report_is_self_contained_and_keeps_text_as_text():
         json.loads(json.dumps(explanation.to_dict(), allow_nan=False))["suspects"][0]["name"]
         == "zero-group-nan"
     )
+
+
+def test_a_slip_in_a_users_fault_is_bad_input(monkeypatch):
+    monkeypatch.setattr(catalogue, "_registered", {})
+    lp.register_fault(lp.Fault("mine", "", lambda problem, recipe, correct: 1 / 0))
+    with pytest.raises(ValueError, match="the fault mine failed: ZeroDivisionError"):
+        lp.coverage(case(), RECIPE)
+
+
+def test_a_gain_is_not_blamed_for_a_small_part_of_another_error():
+    problem = case(descales="pt", batch=1, mask=None)
+    warmer = dataclasses.replace(problem, scale=problem.softmax_scale * 1.02)
+    explanation = lp.explain(problem, lp.emulate(warmer, RECIPE).out, RECIPE)
+    assert (explanation.verdict.status, list(explanation)) == ("fail", [])
+
+
+def test_where_only_the_lse_fails_the_shape_is_its_own():
+    problem = case()
+    correct = lp.emulate(problem, RECIPE)
+    correct.lse[1, 2, 10:20] += 1
+    assert "Shape: head 2 of batch 1; rows 10–19" in str(
+        lp.explain(problem, correct.out, RECIPE, correct.lse)
+    )

@@ -185,8 +185,11 @@ def test_an_output_may_be_codes_or_float32_but_not_another_format(problem, corre
     assert lp.check(problem, correct.out.astype(np.float32), RECIPE).exact
     with pytest.raises(TypeError, match=r"float16.*bf16"):
         lp.check(problem, correct.out.astype(np.float16), RECIPE)
-    with pytest.raises(ValueError, match=r"shape \(4, 128, 64\)"):
-        lp.check(problem, correct.out[0], RECIPE)
+    assert lp.check(problem, correct.out[0], RECIPE).exact
+    with pytest.raises(ValueError, match=r"shape \(1, 128, 4, 64\)"):
+        lp.check(problem, correct.out.swapaxes(1, 2), RECIPE)
+    with pytest.raises(TypeError, match=r"give its \.out"):
+        lp.check(problem, correct, RECIPE)
     with pytest.raises(ValueError, match="needs a recipe"):
         lp.check(problem, correct.out, exact=True)
 
@@ -284,3 +287,12 @@ def test_no_false_alarm_as_a_sink_pushes_the_weights_out_of_float32(sink):
         result = lp.emulate(problem, lp.get_recipe(RECIPE).replace(**changes))
         verdict = lp.check(problem, result.out, None, result.lse)
         assert verdict.ok, verdict
+
+
+def test_flash_attentions_mark_for_an_empty_row_passes_only_under_its_recipe():
+    problem = lp.random_attention(0, format="bf16", queries=40, keys=30, mask="b")
+    result = lp.emulate(problem, "torch-flash-sm90")
+    marked = np.where(result.lse == -np.inf, np.inf, result.lse)
+    assert lp.check(problem, result.out, "torch-flash-sm90", marked).ok
+    assert failed(lp.check(problem, result.out, None, marked)) == {"lse"}
+    assert failed(lp.check(problem, result.out, "torch-flash-sm90", np.full_like(marked, np.inf))) == {"lse"}

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 def unknown(what: str, value: object, choices: Iterable[object]) -> ValueError:
     names = [str(choice) for choice in choices]
-    close = difflib.get_close_matches(str(value), names, n=1)
+    close = difflib.get_close_matches(str(value), names, n=1, cutoff=0.7)
     hint = f" (did you mean {close[0]!r}?)" if close else ""
     return ValueError(f"unknown {what} {value!r}{hint}; choose from {', '.join(names)}")
 

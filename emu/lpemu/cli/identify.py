@@ -26,6 +26,9 @@ def identify(
         Path | None,
         typer.Option("--output", "-o", help="Write the recipe, if one is found, to this .toml file."),
     ] = None,
+    nearest: Annotated[
+        bool, typer.Option("--nearest", help="With -o: write the nearest if none is found.")
+    ] = False,
     target: Annotated[str | None, typer.Option(help="A GPU, or any. Default: the golden file's.")] = None,
     start: Annotated[str | None, typer.Option(help="Search from this recipe alone.")] = None,
     quantized_to: Annotated[
@@ -59,6 +62,6 @@ def identify(
         scale_format=scale_format,
     )
     say(as_json(result.to_dict()) if json else result)
-    if result.found and recipe_file is not None:
+    if recipe_file is not None and (result.found or nearest):
         write_file(recipe_file, recipe_as_toml(result.recipe).encode())
     return EXIT_CODES["pass" if result.found else "fail"]

@@ -16,7 +16,8 @@ from lpemu.files.golden import VERSION, Golden, load
 from lpemu.files.safetensors_file import tag_for
 from lpemu.formats.arrays import Array
 from lpemu.native.float_mode import ieee_mode
-from lpemu.verdict.verdict import json_safe
+from lpemu.verdict.check import check
+from lpemu.verdict.verdict import BLIND_NOTE, json_safe
 
 app = typer.Typer()
 
@@ -42,6 +43,7 @@ def show(
     plain, tensors = case.contents
     described = {name: _described(array) for name, array in tensors.items()}
     rows = [] if brief else coverage(case.problem, case.recipe)
+    blind = None if brief else check(case.problem, case.out, case.recipe).status == "blind"
     if json:
         facts = {
             "version": VERSION,
@@ -51,6 +53,7 @@ def show(
         }
         facts |= {"digest": case.digest(), "problem": plain["problem"], "tensors": described}
         facts |= {
+            "blind": blind,
             "recipe": to_plain(case.recipe),
             "faults": None if brief else [row._asdict() for row in rows],
         }
@@ -65,6 +68,8 @@ def show(
             for name, x in described.items()
         ),
     )
+    if blind:
+        say("", f"BLIND: {BLIND_NOTE}")
     if not brief:
         say("", f"This case catches {sum(row.caught for row in rows)} of {len(rows)} faults.", "")
         print_table(

@@ -21,26 +21,36 @@ app = typer.Typer()
 @app.command()
 def verify(paths: Annotated[list[Path], typer.Argument(help="Golden files, or folders of suites.")]) -> int:
     """Check each golden file's checksum, then emulate it again and compare every bit."""
-    changed = 0
+    changed, unreadable = False, []
     for path in paths:
-        if not path.is_dir():
-            golden = load(path)
-            found = list(_differences(golden))
-            intact = f"ok: checksum intact, and the same bits again (evidence: {golden.evidence})"
-            say(f"{path}: {'; '.join(found) or intact}")
-            changed += bool(found)
-            continue
-        folder, _, cases = read_manifest(path)
-        same = 0
-        for done, case in enumerate(cases):
-            progress.advance("verifying cases", done, len(cases))
-            if found := list(_differences(case.load(folder))):
-                say(f"{folder / case.file}: {'; '.join(found)}")
-            same += not found
-        progress.advance("verifying cases", len(cases), len(cases))
-        say(f"{path}: {same:,} of {len(cases):,} cases ok: checksums intact, and the same bits again")
-        changed += len(cases) - same
+        try:
+            changed |= not (_suite_holds(path) if path.is_dir() else _file_holds(path))
+        except (ValueError, OSError) as error:
+            unreadable.append(error)
+    if unreadable:
+        raise unreadable[0] if len(unreadable) == 1 else ValueError("; ".join(map(str, unreadable)))
     return EXIT_CODES["fail" if changed else "pass"]
+
+
+def _file_holds(path: Path) -> bool:
+    golden = load(path)
+    found = list(_differences(golden))
+    intact = f"ok: checksum intact, and the same bits again (evidence: {golden.evidence})"
+    say(f"{path}: {'; '.join(found) or intact}")
+    return not found
+
+
+def _suite_holds(path: Path) -> bool:
+    folder, _, cases = read_manifest(path)
+    same = 0
+    for done, case in enumerate(cases):
+        progress.advance("verifying cases", done, len(cases))
+        if found := list(_differences(case.load(folder))):
+            say(f"{folder / case.file}: {'; '.join(found)}")
+        same += not found
+    progress.advance("verifying cases", len(cases), len(cases))
+    say(f"{path}: {same:,} of {len(cases):,} cases ok: checksums intact, and the same bits again")
+    return same == len(cases)
 
 
 def _differences(golden: Golden) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """All faults by name: those that ship, and users' own."""
 
+import dataclasses
 import functools
 import importlib
 import re
@@ -7,7 +8,7 @@ from typing import Any
 
 from lpemu.base.checks import look_up, unknown
 from lpemu.base.kinds import KINDS, kind_of
-from lpemu.faults.fault import Fault
+from lpemu.faults.fault import Fault, Forms
 from lpemu.faults.output import scaled
 from lpemu.native.float_mode import ieee_mode
 from lpemu.pipelines.emulate import emulate
@@ -35,6 +36,17 @@ def faults_for(kind: str) -> dict[str, Fault]:
     return {fault.name: fault for fault in all_faults() if kind in fault.kinds}
 
 
+def _guarded(fault: Fault, problem: Any, recipe: Any, correct: Result) -> Forms:
+    """A slip in a user's fault is bad input, and must not look like a verdict."""
+    try:
+        for form, result in fault.forms(problem, recipe, correct):
+            if not isinstance(result, Result) or result.out.shape != correct.out.shape:
+                raise TypeError(f"it must give a Result whose output has the shape {correct.out.shape}")
+            yield form, result
+    except Exception as error:
+        raise ValueError(f"the fault {fault.name} failed: {type(error).__name__}: {error}") from error
+
+
 def register_fault(fault: Fault) -> Fault:
     """Add a fault for `inject`, `explain` and `coverage` in this process. It replaces an earlier one of yours."""
     if not isinstance(fault, Fault) or not callable(fault.replay):
@@ -45,7 +57,7 @@ def register_fault(fault: Fault) -> Fault:
         )
     for kind in set(fault.kinds) - set(KINDS):
         raise unknown("kind of problem", kind, KINDS)
-    _registered[fault.name] = fault
+    _registered[fault.name] = dataclasses.replace(fault, replay=functools.partial(_guarded, fault))
     return fault
 
 

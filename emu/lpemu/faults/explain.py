@@ -20,6 +20,7 @@ from lpemu.pipelines.emulate import emulate
 from lpemu.pipelines.recipes import RecipeLike
 from lpemu.problems.result import Result
 from lpemu.verdict.judge import Judge
+from lpemu.verdict.outputs import output_values
 from lpemu.verdict.verdict import Verdict
 
 # A fault fits if it leaves this little of the error; or if it removes a fair share, at about its own
@@ -61,10 +62,12 @@ class _Observation:
         errors *= np.float32(errors.shape[-1] ** -0.5)
         if self.lse is None or result.lse is None:
             return errors
+        return np.concatenate([errors, np.clip(self.lse_errors(result), -4, 4)], axis=-1)
+
+    def lse_errors(self, result: Result) -> Array:
         replayed = self.judge.lse_values(result.lse)
-        assert replayed is not None
-        in_lse = relative_errors(self.lse[..., None], replayed[..., None], np.ones_like(self.scales))
-        return np.concatenate([errors, np.clip(in_lse, -4, 4)], axis=-1)
+        assert self.lse is not None and replayed is not None
+        return relative_errors(self.lse[..., None], replayed[..., None], np.ones_like(self.scales))
 
     def fitted_gain(self, correct: Result) -> float:
         assert correct.unrounded is not None
@@ -100,23 +103,33 @@ def explain(problem: Any, out: Any, recipe: RecipeLike | None = None, lse: Any =
     judge = Judge(problem, recipe)
     verdict, seen = judge.verdict(out, lse), _Observation(judge, out, lse)
     errors = relative_errors(seen.values, judge.golden, seen.scales)
+    notes = []
+    if [finding.name for finding in verdict.findings if not finding.ok] == ["lse"]:
+        errors = np.broadcast_to(seen.lse_errors(judge.reference), errors.shape)
+        notes.append("Only the LSE fails, so the shape is that of its error.")
     # Output rounding turns any other difference into whole steps.
     rounding = problem.out_format.epsilon / 2
     sound_noise = math.hypot(judge.expectation.sound_spread, rounding)
     shape = error_shape(judge.grid, errors, sound_noise if recipe is None else rounding / 4)
     replayed = judge.recipe or module_for("faults", problem.kind).stand_in_recipe(problem)
     if (verdict.exact and verdict.status != "fail") or replayed is None:
-        return Explanation([], verdict, shape, errors)
+        return Explanation([], verdict, shape, errors, notes)
 
     correct = judge.reference if judge.recipe is not None else emulate(problem, replayed)
     unexplained = seen.residual(correct)
     before = _energy(unexplained)
     if not before.any():
-        return Explanation([], verdict, shape, errors)
+        return Explanation([], verdict, shape, errors, notes)
     fits = sorted(_best_forms(seen, replayed, correct, unexplained), key=lambda fit: fit.left.sum())
     fitting = [fit for fit in fits if _fits(fit, before, sound_noise, verdict)]
+    # A fitted gain takes up a part of almost any error, so it is blamed for a part only if that is all that fails.
+    for fit in [fit for fit in fitting if fit.fault.name == "gain" and _share(fit, before) < _CLEAR_SHARE]:
+        values = output_values(out, "out", correct.out.shape, problem.out_format)
+        if not judge.verdict(values / np.float32(seen.fitted_gain(correct)), lse).ok:
+            fitting = [other for other in fitting if other is not fit]
     suspects = _ranked(fitting, before)
-    notes = [] if suspects or verdict.status != "fail" else _hints(judge, out, lse, fits, before)
+    if verdict.status == "fail" and not (suspects and suspects[0].share >= _CLEAR_SHARE):
+        notes += _hints(judge, out, lse, [] if suspects else fits, before)
     return Explanation(suspects, verdict, shape, errors, notes)
 
 

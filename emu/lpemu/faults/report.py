@@ -120,6 +120,7 @@ def body(explanation: Explanation, title: str = "") -> str:
         *(f"<p>{escape(note)}</p>" for note in explanation.notes),
         f"<h2>Where the error lies</h2><p>{escape(str(explanation.shape))}</p>",
         f"<p>Error over the row's RMS, up to:{legend}</p>",
+        f"<p>Each {escape(noun)}, counted through the batch:</p>",
         _heat_map(by_row, noun, "row"),
         f"<p>The worst {escape(noun)}, {worst}, element by element:</p>",
         _heat_map(np.abs(explanation.errors[worst]).T, "column", "row"),

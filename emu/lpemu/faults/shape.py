@@ -7,7 +7,7 @@ import numpy as np
 from lpemu.formats.arrays import Array
 from lpemu.verdict.allowance import Grid
 
-_RANGES_SHOWN = 6
+_RANGES_SHOWN, _GROUPS_SHOWN = 6, 4
 # A row counts if its error is well above the noise, or comparable with the worst row's.
 _ABOVE_NOISE, _SHARE_OF_WORST = 3.0, 0.02
 _COLUMN_SHARE = 0.1
@@ -20,6 +20,8 @@ class Shape:
     """Inclusive ranges of the places that hold the error."""
 
     group_noun: str
+    # The groups in words. `groups` counts them through the batch.
+    group_names: str
     groups: tuple[tuple[int, int], ...]
     rows: tuple[tuple[int, int], ...]
     columns: tuple[tuple[int, int], ...]
@@ -31,13 +33,11 @@ class Shape:
     def __str__(self) -> str:
         if not self.affected_rows:
             return "no output differs"
-        axes = zip(
-            (self.group_noun, "row", "column"),
-            (self.groups, self.rows, self.columns),
-            self.extents,
-            strict=True,
+        rows, columns = (
+            _spelled("row", self.rows, self.extents[1]),
+            _spelled("column", self.columns, self.extents[2]),
         )
-        places = ", ".join(_spelled(*axis) for axis in axes)
+        places = f"{self.group_names}; {rows}, {columns}"
         start = (
             f"starts at {' and '.join(self.edges)}"
             if self.edges
@@ -55,6 +55,17 @@ def _spelled(noun: str, ranges: tuple[tuple[int, int], ...], extent: int) -> str
         return f"{sum(last - first + 1 for first, last in ranges)} {noun}s from {ranges[0][0]} to {ranges[-1][1]}"
     spans = " ".join(str(first) if first == last else f"{first}–{last}" for first, last in ranges)
     return f"{noun} {spans}" if spans.isdecimal() else f"{noun}s {spans}"
+
+
+def _named(grid: Grid, flags: Array) -> str:
+    names = [grid.group_name(int(group)) for group in np.flatnonzero(flags)]
+    if len(names) > 1 and flags.all():
+        return f"every {grid.group_noun}"
+    return (
+        ", ".join(names)
+        if len(names) <= _GROUPS_SHOWN
+        else f"{len(names)} of {len(flags)}, from {names[0]} to {names[-1]}"
+    )
 
 
 def _ranges(flags: Array) -> tuple[tuple[int, int], ...]:
@@ -85,4 +96,13 @@ def error_shape(grid: Grid, errors: Array, noise: float) -> Shape:
             :1
         ]
     groups, row_ranges, columns = map(_ranges, flags)
-    return Shape(grid.group_noun, groups, row_ranges, columns, errors.shape, int(rows.sum()), tuple(edges))
+    return Shape(
+        grid.group_noun,
+        _named(grid, flags[0]),
+        groups,
+        row_ranges,
+        columns,
+        errors.shape,
+        int(rows.sum()),
+        tuple(edges),
+    )

@@ -24,7 +24,7 @@ from lpemu.formats.record import DTYPE_NAMES, Format, FormatLike, get_format
 from lpemu.native.float_mode import ieee_mode
 
 OUT_NAMES = ("out", "o", "output")
-LSE_NAMES = ("lse", "softmax_lse", "logsumexp")
+LSE_NAMES = ("lse", "softmax_lse", "logsumexp", "lse_out", "out_lse")
 # Six digits tell apart the values of any format with no more mantissa bits than this.
 _MOST_BITS_IN_SIX_DIGITS = 15
 
@@ -74,15 +74,19 @@ def read_output(
         untyped = array.dtype.kind in "iu"
         if untyped or (stated is not None and array.itemsize == stated.code_bytes):
             array = from_codes(codes_of(array), stated or format)
-        return Reading(_in_format(array, format), untyped and stated is None)
+        return Reading(_in_format(array, format, usual_names == LSE_NAMES), untyped and stated is None)
 
 
 def lse_beside(path: PathLike) -> str | None:
     """The name of the LSE in a file that holds it next to an output."""
+    tensors = tensor_names(path)
+    return next(iter(named_like(tensors, LSE_NAMES)), None) if len(tensors) > 1 else None
+
+
+def tensor_names(path: PathLike) -> list[str]:
     path = regular_file(path)
     with reading(path):
-        tensors = list_tensors(path) or {}
-    return next(iter(named_like(tensors, LSE_NAMES)), None) if len(tensors) > 1 else None
+        return list(list_tensors(path) or {})
 
 
 def from_codes(codes: Array, format: Format) -> Array:
@@ -147,17 +151,18 @@ def _same_order(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     return math.prod(first) == math.prod(second) and (cuts <= others or others <= cuts)
 
 
-def _in_format(array: Array, format: Format) -> Array:
+def _in_format(array: Array, format: Format, is_lse: bool) -> Array:
     if array.dtype == dtype_of(format):
         return array
     if array.dtype != np.float64 and (found := format_of(array)).bits <= format.bits:
         siblings = found.name.removesuffix("uz").removesuffix("fn") == format.name.removesuffix(
             "uz"
         ).removesuffix("fn")
+        advice = f"; make the golden file for {found}, or give the format {format} if only the file's label is wrong"
         raise ValueError(
             f"it holds {found}, but {format} is expected"
             + (", and the same byte differs by a factor of 2 between them" if siblings else "")
-            + f"; make the golden file for {found}, or give the format {format} if only the file's label is wrong"
+            + ("; an LSE is always fp32" if is_lse else advice)
         )
     return _narrowed(array if array.dtype == np.float64 else to_float32(array), format, 0.0)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lpemu.files.golden import Golden
-from lpemu.files.outputs import LSE_NAMES, lse_beside, read_output
+from lpemu.files.outputs import LSE_NAMES, lse_beside, read_output, tensor_names
 from lpemu.files.stored import PathLike
 from lpemu.formats.arrays import Array, dtype_of
 from lpemu.formats.convert import to_float32
@@ -91,6 +91,10 @@ def read_submission(
             near=golden.lse,
             usual_names=LSE_NAMES,
         ).values
+    if golden.lse is not None and lse is None and len(tensor_names(path)) > 1:
+        notes.append(
+            f"Only the output was judged: the file has no tensor named {' or '.join(LSE_NAMES[:3])}."
+        )
     return Submission(out.values, lse, out.digits is not None, tuple(notes), tuple(hints))
 
 

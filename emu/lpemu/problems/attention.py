@@ -371,9 +371,7 @@ def _logits(what: str, given: Any, shape: tuple[int, ...], axes: str) -> Array |
         return None
     array = as_array(given, what)
     if array.dtype == bool:
-        raise TypeError(
-            f"{what} holds booleans; give the numbers to add to the logits, with -inf to hide a key"
-        )
+        raise TypeError(f"{what} holds booleans; give logits as numbers, with -inf for no weight")
     if not _broadcasts(array.shape, shape):
         raise ValueError(f"{what} has shape {array.shape}, which does not broadcast to {axes} = {shape}")
     array = array.reshape((1,) * (len(shape) - array.ndim) + array.shape)

@@ -141,14 +141,20 @@ def quantize_attention(
     A descale per tensor ("pt"), head ("ph") or block ("bs") sends the largest magnitude under it to the
     format's largest value. With `v_powers_of_two`, V's per-block descales are rounded up to powers of two, as
     E8M0 operands need. A block of zeros gets the descale 1. "mx" scales each 32 elements by OCP's rule, and
-    "none" only rounds. Padding becomes zeros, and has no say in any descale.
+    "none" only rounds. Padding becomes zeros, and has no say in any descale. `sink=True` draws logits
+    near ln(visible keys).
     """
     format = get_format(format)
     _check_rules(kind, format, v_powers_of_two)
     for name in ("q_descale", "k_descale", "v_descale"):
         if options.get(name) is not None:
             raise ValueError(f"{name} is given, but quantizing makes the descales; give real values alone")
+    draws_sink = options.get("sink") is True
+    if isinstance(options.get("sink"), bool):
+        options["sink"] = None
     real = Attention(as_array(q, "q"), as_array(k, "k"), as_array(v, "v"), **options)
+    if draws_sink:
+        real = dataclasses.replace(real, sink=sensitive_sink(0, real))
     values = {name: _live_values(real, name) for name in "qkv"}
     made: dict[str, Any] = {"out_format": options.get("out_format")}
     if kind in ("pt", "ph", "bs"):

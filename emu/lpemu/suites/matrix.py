@@ -20,6 +20,7 @@ from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array
 from lpemu.pipelines.recipe import Recipe
 from lpemu.pipelines.recipes import get_recipe
+from lpemu.problems.mask import parse_mask
 from lpemu.suites.cases import Case, naming, short_digest
 
 MOST_CASES = 1_000_000
@@ -153,6 +154,7 @@ class Suite:
                 for key in options:
                     if key not in known:
                         raise unknown(f"option for {kind}", key, known)
+                parse_mask(options.get("mask"))
             yield name
 
     def _find_recipe(self, name: str, target: str | None) -> tuple[Recipe, str]:

@@ -93,6 +93,8 @@ class Expectation:
     twins: Array | None = None
     # The relative L2 distance between two sound kernels that do not share a recipe.
     sound_spread: float = 0.0
+    # Whether the kernel writes +Inf for an LSE that is −Inf or NaN, as FlashAttention does.
+    marks_empty_rows: bool = False
 
 
 def row_hashes(codes: Array) -> Array:

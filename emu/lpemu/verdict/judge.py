@@ -57,6 +57,9 @@ class Judge:
         if self.reference.lse is None:
             raise ValueError(f"lse is given, but a {self.problem.kind} problem has none")
         values = output_values(lse, "lse", self.reference.lse.shape, FP32).reshape(self.centre.shape[:2])
+        if self.expectation.marks_empty_rows:
+            expected = self.reference.lse.reshape(values.shape)
+            values = np.where((values == np.inf) & ~np.isfinite(expected), expected, values)
         return values if self.grid.judged_rows is None else np.where(self.grid.judged_rows, values, -np.inf)
 
     @ieee_mode

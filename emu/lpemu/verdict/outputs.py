@@ -12,8 +12,12 @@ from lpemu.problems.result import Result
 
 def output_values(given: Any, what: str, shape: tuple[int, ...], format: Format) -> Array:
     """float32 values, from an array of the format itself, of its codes, or of a wider float type."""
+    if isinstance(given, Result):
+        raise TypeError(f"{what} is a Result; give its .{what}")
     array = as_array(given, what)
-    if array.shape != shape:
+    if [extent for extent in array.shape if extent != 1] == [extent for extent in shape if extent != 1]:
+        array = array.reshape(shape)
+    else:
         raise ValueError(f"{what} has shape {array.shape}, but the problem's is {shape}")
     if array.dtype == dtype_of(format):
         return to_float32(array)

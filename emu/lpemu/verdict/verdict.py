@@ -14,7 +14,7 @@ EVIDENCE_NOTES = {
     "published": "published by others; no capture that we hold backs these bits",
     "assumed": "assumed: no silicon data backs these bits",
 }
-_BLIND = (
+BLIND_NOTE = (
     "This case cannot tell a right output from zeros or from a flipped sign: its outputs are masked, "
     "underflow, are not finite or cancel. Change the inputs, scales or mask."
 )
@@ -87,7 +87,7 @@ class Verdict:
         if self.status == "fail":
             headline = f"FAIL: {failed}"
         elif self.status == "blind":
-            headline = f"BLIND: {_BLIND}"
+            headline = f"BLIND: {BLIND_NOTE}"
         else:
             headline = (
                 "PASS: same bits as the emulation"

@@ -46,10 +46,14 @@ def _p_clipped(problem: Attention, recipe: AttentionRecipe, correct: Result) -> 
     if (format := p_format(problem, recipe)).bits != 8:
         return
     for factor in (2.0**format.max_exponent, format.max):
-        sound = recipe.replace(p_scaling="fixed", p_factor=factor, lazy_rescale=0)
-        unclipped = emulate(problem, sound)
         for threshold in (4, 8):
-            stale = emulate(problem, sound.replace(lazy_rescale=threshold))
+            lazy = recipe.replace(p_scaling="fixed", p_factor=factor, lazy_rescale=threshold)
+            # Group scales round as a power of two does, and never clip. The largest value clips all that is stale.
+            grouped = factor != format.max and (recipe.key_tile or 0) % recipe.p_group == 0
+            stale = emulate(problem, lazy)
+            unclipped = emulate(
+                problem, lazy.replace(p_scaling="group") if grouped else lazy.replace(lazy_rescale=0)
+            )
             # Where little is clipped, this is mostly another sound kernel, which must not take the blame.
             if _distance(stale, unclipped) > _distance(unclipped, correct):
                 yield f"P scaled by {factor:g}, rescaled after {threshold} binades", stale
@@ -92,6 +96,15 @@ def _lse_base2(problem: Attention, recipe: AttentionRecipe, correct: Result) -> 
     return None if correct.lse is None else dataclasses.replace(correct, lse=correct.lse * np.float32(LOG2_E))
 
 
+@fault(
+    "lse-without-sink", "LSE leaves out the sink, though the output has it", "a sink, and the kernel's LSE"
+)
+def _lse_without_sink(problem: Attention, recipe: AttentionRecipe, correct: Result) -> Result | None:
+    if problem.sink is None:
+        return None
+    return dataclasses.replace(correct, lse=emulate(dataclasses.replace(problem, sink=None), recipe).lse)
+
+
 def _distance(first: Result, second: Result) -> float:
     assert first.unrounded is not None and second.unrounded is not None
     return float(np.nansum(np.square(first.unrounded - second.unrounded, dtype=np.float64)))
@@ -127,4 +140,12 @@ def _layout_swapped(problem: Attention, recipe: AttentionRecipe, correct: Result
         yield "the inputs and the output", written(misread)
 
 
-FAULTS = (_zero_group_nan, _p_truncated, _p_clipped, _fnuz_mixup, _lse_base2, _layout_swapped)
+FAULTS = (
+    _zero_group_nan,
+    _p_truncated,
+    _p_clipped,
+    _fnuz_mixup,
+    _lse_base2,
+    _lse_without_sink,
+    _layout_swapped,
+)

@@ -57,12 +57,18 @@ class Trace:
     evidence: str | None
 
     def __repr__(self) -> str:
-        lines = [f"{'keys':>13} {'max':>14} {'rescale':>14} {'sum':>14}  P scales"]
+        lines = [f"{'keys':>13} {'max':>14} {'rescale':>14} {'sum':>14}  P's E8M0 codes"]
         for tile in self.tiles:
             keys = f"{tile.start}..{tile.start + len(tile.p) - 1}"
             scales = "none" if tile.p_scales is None else " ".join(map(str, tile.p_scales))
             lines.append(f"{keys:>13} {tile.max:14.8g} {tile.rescale:14.8g} {tile.sum:14.8g}  {scales}")
-        return "\n".join([*lines, f"LSE {self.lse:.8g}; evidence: {self.evidence}"])
+        return "\n".join(
+            [
+                *lines,
+                "max is in units of the scores: Q·K, or with a bias log2 of the weights",
+                f"LSE {self.lse:.8g}; evidence: {self.evidence}",
+            ]
+        )
 
 
 @ieee_mode

@@ -21,6 +21,11 @@ def choose_units(problem: Attention, recipe: AttentionRecipe, p_format: Format) 
     assert recipe.key_tile is not None
     q_format, k_format, v_format = problem.formats
     target, block = recipe.target, recipe.p_group
+    if FP32 in problem.formats and "fp32" not in target.formats:
+        raise ValueError(
+            f"target {target} cannot multiply fp32; quantize the inputs (--quantize bs, lp.quantize_attention), "
+            "or round them to a format that it has"
+        )
     is_mx = isinstance(problem.q, Quantized)
     for name, tensor in zip("qkv", problem.inputs, strict=True):
         if isinstance(tensor, Quantized) and (tensor.block, tensor.scale_format) != (block, E8M0):

@@ -61,6 +61,7 @@ def expect(problem: Attention, recipe: AttentionRecipe | None) -> Expectation:
         witness=witness,
         twins=row_hashes(problem.codes[0]).reshape(-1, problem.lse_shape[-1]),
         sound_spread=weights.epsilon / 2,
+        marks_empty_rows=recipe is not None and recipe.math_library == "cuda",
     )
 
 

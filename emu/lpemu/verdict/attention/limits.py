@@ -129,7 +129,7 @@ def _limits(model: Model, element: Array, sums: Array, lse: Array) -> Limits:
             Drift(model.sum_error),
         )
     else:
-        lse_limit += sums[job.AMPLITUDE]
+        lse_limit -= np.log1p(-np.minimum(sums[job.AMPLITUDE], 1))
         drifts = (
             Drift(sums[job.UNSCALED_GAIN], along=1.5, against=0.5),
             Drift(sums[job.FULL_RANGE_GAIN]),
