@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/lpemu demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -19,6 +19,8 @@ from benchmarks.verdict_trials import (
     trials,
 )
 from benchmarks.verdicts import mistakes
+from lpemu.targets.record import Exp2, Unit
+from lpemu.targets.rules import AlignedSum, LateC
 from tests.verdict.numpy_kernel import flash, floored_product
 
 RECIPE = "ck-gfx1250"
@@ -296,3 +298,13 @@ def test_flash_attentions_mark_for_an_empty_row_passes_only_under_its_recipe():
     assert lp.check(problem, result.out, "torch-flash-sm90", marked).ok
     assert failed(lp.check(problem, result.out, None, marked)) == {"lse"}
     assert failed(lp.check(problem, result.out, "torch-flash-sm90", np.full_like(marked, np.inf))) == {"lse"}
+
+
+def test_an_unconfirmed_coarse_model_widens_the_allowance(problem):
+    def recipe(bits):
+        unit = Unit(("e4m3fn",), AlignedSum(128, bits, "down", "nearest_even", late_c=LateC()))
+        return lp.get_recipe(RECIPE).replace(target=lp.Target("probed", (unit,), Exp2("rdna")))
+
+    out = lp.emulate(problem, recipe(7)).out
+    assert lp.check(problem, out, RECIPE).status == "fail"
+    assert lp.check(problem, out, recipe(8)).ok

@@ -91,6 +91,11 @@ def rounded(x: Block, codec: Codec, rounding: int, saturate: bool) -> Block:
         binade = maximum(view(bounded, i32) & EXPONENT_FIELD, (codec.min_exponent + 127) << 23)
         anchor = view(binade + ((23 - codec.mantissa_bits) << 23), f32)
         magnitude = (bounded + anchor) - anchor
+    elif rounding == NEAREST_EVEN and codec.min_exponent == -126 and codec.mantissa_bits < 23:
+        # With float32's exponents, a carry out of the mantissa is the right next binade.
+        bits, dropped = view(abs(x), i32), 23 - codec.mantissa_bits
+        nearest = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) & -(1 << dropped)
+        magnitude = where(x != x, abs(x), view(nearest, f32))
     else:
         magnitude = abs(
             convert(wide_rounded(convert(x, f64), codec.mantissa_bits, codec.min_exponent, rounding), f32)

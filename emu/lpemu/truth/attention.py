@@ -21,7 +21,9 @@ def softmax_with_sink(logits: Array, values: Array, sink: Array) -> tuple[Array,
     peak[peak == -np.inf] = 0
     weights = np.exp(np.subtract(logits, peak, out=logits), out=logits)
     total = weights.sum(axis=-1, keepdims=True) + np.exp(sink - peak)
-    return weights @ values / np.where(total == 0, 1, total), (peak + np.log(total))[..., 0], peak[..., 0]
+    out = weights @ values
+    out /= np.where(total == 0, 1, total)
+    return out, (peak + np.log(total))[..., 0], peak[..., 0]
 
 
 def truth(problem: Attention) -> Result:
@@ -36,6 +38,7 @@ def truth_and_peaks(problem: Attention) -> tuple[Result, Array]:
     sink = np.full(problem.heads, -np.inf) if problem.sink is None else problem.sink.astype(np.float64)
     for index, (batch, queries, keys) in enumerate(problem.sequences):
         q, k, v = (real_values(problem, name, index) for name in "qkv")
+        q *= problem.softmax_scale
         seen = visible(problem.mask, queries.length, keys.length)
         band = max(_LEAST_ROWS_PER_BAND, _LOGITS_PER_BAND // max(keys.length, 1))
         heads_at_once = group if group * queries.length <= band else 1
@@ -46,7 +49,7 @@ def truth_and_peaks(problem: Attention) -> tuple[Result, Array]:
             hidden = None if problem.mask is None else ~band_seen.allows(np.arange(keys.length)[columns])
             for head in range(0, problem.heads, heads_at_once):
                 heads = slice(head, head + heads_at_once)
-                logits = q[heads, rows] * problem.softmax_scale @ k[head // group, columns].T
+                logits = q[heads, rows] @ k[head // group, columns].T
                 if problem.softcap is not None:
                     logits = problem.softcap * np.tanh(logits / problem.softcap)
                 if problem.bias is not None or problem.alibi is not None:
@@ -70,8 +73,10 @@ def real_values(problem: Attention, name: str, index: int) -> Array:
     if isinstance(tensor, Quantized):
         return heads_first(tensor.dequantize(np.float64), problem.layout)[place]
     elements = heads_first(tensor, problem.layout)[place]
-    values: Array = elements if elements.dtype == np.float64 else to_float32(elements)
-    return values * problem.descale_along(name, index)[..., None].astype(np.float64)
+    values = (elements if elements.dtype == np.float64 else to_float32(elements)).astype(np.float64)
+    if getattr(problem, f"{name}_descale") is not None:
+        values *= problem.descale_along(name, index)[..., None].astype(np.float64)
+    return values
 
 
 def _keys_in_reach(seen: Visible) -> slice | Array:

@@ -15,6 +15,7 @@ WIDE_BITS = 23
 # Where nearly all products are exact, neither a sample nor a typical row shows the few that are cut. So a
 # sum is always allowed to lose this many of the coarsest unit's last places.
 STRAY_TERMS = 1
+_MISFIT_BITS = 2
 
 
 def is_known(unit: Unit) -> bool:
@@ -25,7 +26,11 @@ def coarse_bits(unit: Unit) -> int:
     """The fewest bits below the largest product that the unit may keep."""
     if is_known(unit):
         return unit.rule.bits if isinstance(unit.rule, AlignedSum) else WIDE_BITS
-    return NARROW_BITS if min(get_format(name).bits for name in unit.formats) <= 8 else WIDE_BITS
+    bits = NARROW_BITS if min(get_format(name).bits for name in unit.formats) <= 8 else WIDE_BITS
+    if isinstance(unit.rule, AlignedSum) and unit.rule.bits < WIDE_BITS:
+        # The nearest model that a probe found for a unit that none fits may be coarser than any report.
+        return max(min(bits, unit.rule.bits - _MISFIT_BITS), 2)
+    return bits
 
 
 @functools.lru_cache(maxsize=64)
@@ -34,9 +39,7 @@ def coarsest_unit(unit: Unit) -> Unit:
     if is_known(unit):
         return unit
     bits = coarse_bits(unit)
-    rule = AlignedSum(
-        128 if bits == NARROW_BITS else 32, bits, "down", "nearest_even", late_c=LateC(c_bits=26)
-    )
+    rule = AlignedSum(128 if bits < WIDE_BITS else 32, bits, "down", "nearest_even", late_c=LateC(c_bits=26))
     return dataclasses.replace(unit, rule=rule, partial_k=None, scaling="products", order=())
 
 
