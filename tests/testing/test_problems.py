@@ -45,6 +45,9 @@ def test_attention_keeps_to_narrow_limits():
 
 
 def test_attention_reaches_what_it_aims_at():
+    def last_head_lse(p, queries):
+        return lp.truth(p).lse[-1, -1, queries.slice]
+
     def features(p):
         _, queries, keys = p.sequences[-1]
         seen = visible(p.mask, queries.length, keys.length)
@@ -56,7 +59,7 @@ def test_attention_reaches_what_it_aims_at():
             "an all-zero group of P": keys.length > 32 and not allowed[:, :32].any(axis=1).all(),
             "an all-zero group of V": keys.length > 32 and not p.codes[2][:, :, :32].astype(np.float32).any(),
             "a dominant sink": p.sink is not None
-            and np.median(lp.truth(p).lse[-1, -1, queries.slice]) < p.sink[-1] + 0.05,
+            and np.median(last_head_lse(p, queries)) < p.sink[-1] + 0.05,
             "a separate prefix phase": 0 < seen.prefix_end[0] <= 128 and seen.first[0] >= 256,
         }
 

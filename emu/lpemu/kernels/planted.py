@@ -11,7 +11,7 @@ PLANTED: dict[str, dict[str, Edit]] = {
     "attention": {
         "sink-descale-unfolded": Edit("divide(sink[head], c)", "divide(sink[head], plain_c)"),
         "sink-wrong-frame": Edit("(biased ? raw_sink * c : raw_sink) * LOG2_E", "raw_sink * LOG2_E"),
-        "descale-index-drift": Edit("smaller(j0 + key,", "smaller(tile * KEYS + key,"),
+        "descale-index-drift": Edit("smaller(j0 + key,", "smaller(walk.first_key(0) + tile * KEYS + key,"),
         "late-k-jump": Edit(
             "k + k_rows.at(j0), k_rows.stride, sequence.keys - j0,",
             "k + k_rows.at(tile == walk.prefix_tiles && tile ? tile * KEYS : j0), k_rows.stride,"
@@ -33,7 +33,7 @@ PLANTED: dict[str, dict[str, Edit]] = {
     },
     "convert": {
         "bf16-truncated": Edit("(bits + 0x7FFF + (bits >> 16 & 1)) >> 16", "bits >> 16"),
-        "unsaturated": Edit("return x > limit ? limit : x < -limit ? -limit : x;", "return x;"),
+        "unsaturated": Edit("cvt_pk_fp8_f32(clamp(x, F::LARGEST),", "cvt_pk_fp8_f32(x,"),
     },
 }
 
