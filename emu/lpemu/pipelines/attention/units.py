@@ -10,6 +10,7 @@ from lpemu.formats.record import E8M0, FP32, Format
 from lpemu.pipelines.attention.recipe import AttentionRecipe
 from lpemu.problems.attention import Attention
 from lpemu.targets.record import Target, Unit
+from lpemu.targets.rules import AlignedSum, ExactSum, Rule
 
 
 class Units(NamedTuple):
@@ -58,4 +59,14 @@ def _scaled_unit(target: Target, unscaled: Unit, block: int, *formats: str) -> U
 def _scaled_in_software(unit: Unit, block: int) -> Unit:
     """Without scale operands, a kernel sums each block from zero, multiplies by both scales and adds."""
     partial_k = math.gcd(unit.partial_k or block, block)
-    return dataclasses.replace(unit, partial_k=partial_k, scale_block=block, scaling="a_then_b")
+    rule = _shortened(unit.rule, partial_k)
+    return dataclasses.replace(unit, rule=rule, partial_k=partial_k, scale_block=block, scaling="a_then_b")
+
+
+def _shortened(rule: Rule, step: int) -> Rule:
+    """A longer step that is padded with zeros acts as a short one, since zeros set no exponent."""
+    if rule.step <= step or not isinstance(rule, AlignedSum | ExactSum):
+        return rule
+    if isinstance(rule, ExactSum) or rule.interleaved:
+        return dataclasses.replace(rule, step=step)
+    return dataclasses.replace(rule, step=step, groups=max(1, step * rule.groups // rule.step))
