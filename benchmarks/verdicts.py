@@ -12,8 +12,8 @@ import lpemu as lp
 from benchmarks.verdict_trials import CK_MATRIX, JUDGES, Run, matrix_problem, pick, trials
 
 SAMPLE = Path(__file__).resolve().parents[2] / "shared/samples/smollm2-layer12.safetensors"
-# The limits were set on seeds below 100.
-HELD_OUT_SEED = 2026
+# The limits were set on other seeds.
+HELD_OUT_SEED = 2028
 
 
 def real_problems(path: Path, rng: np.random.Generator) -> Iterator[lp.Attention]:

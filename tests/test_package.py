@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -39,3 +40,12 @@ def test_the_demo_passes_one_output_and_names_the_fault_in_the_other(tmp_path, c
     printed = capsys.readouterr().out
     assert printed.index("PASS") < printed.index("FAIL") < printed.index("1. descale-index-drift")
     assert lp.load(tmp_path / "case.safetensors").out.shape == (1, 4, 1024, 128)
+
+
+@pytest.mark.parametrize("command", ["faults", "targets"])
+def test_a_closed_pipe_is_not_taken_for_a_verdict(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    run = subprocess.run([sys.executable, "-m", "lpemu", command], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (run.returncode, run.stderr) == (141, b"")

@@ -32,7 +32,8 @@ COMMANDS = {
     "faults": "List the faults that explain knows.",
 }
 _GOLDEN_COMMANDS = {kind: f"See `lpemu golden {kind} --help`." for kind in KINDS}
-_INTERRUPTED = 130
+# What a shell reports for SIGINT and SIGPIPE. Neither may be taken for a verdict.
+_INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 
 def _print_help(program: str, summary: str, commands: dict[str, str]) -> None:
@@ -62,12 +63,12 @@ def _run(arguments: list[str]) -> int:
     app.rich_markup_mode, app._add_completion = None, False
     command: Any = typer.main.get_command(app)
     try:
-        status = command.main(
-            arguments[1:],
-            " ".join(["lpemu", *path]),
-            standalone_mode=False,
-            help_option_names=["-h", "--help"],
-        )
+        # Click's own `main` would turn a closed pipe into exit code 1, which here means "fail".
+        name = " ".join(["lpemu", *path])
+        with command.make_context(name, arguments[1:], help_option_names=["-h", "--help"]) as context:
+            status = command.invoke(context)
+    except typer.Exit as stop:
+        return int(stop.exit_code)
     except typer.TyperException as error:
         raise ValueError(f"{error.format_message()} (see `lpemu {' '.join(path)} --help`)") from None
     except typer.Abort:
@@ -82,11 +83,13 @@ def main(arguments: list[str] | None = None) -> int:
             stream.reconfigure(errors="replace")
     try:
         with TerminalListener() as listener, progress.listening(listener):
-            return _run(sys.argv[1:] if arguments is None else arguments)
+            status = _run(sys.argv[1:] if arguments is None else arguments)
+            sys.stdout.flush()
+            return status
     except BrokenPipeError:
         # The reader has gone. Without this, Python would complain again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return BAD_INPUT
+        return _CLOSED_PIPE
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
     except MemoryError as error:

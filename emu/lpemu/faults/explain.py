@@ -130,6 +130,10 @@ def explain(problem: Any, out: Any, recipe: RecipeLike | None = None, lse: Any =
     suspects = _ranked(fitting, before)
     if verdict.status == "fail" and not (suspects and suspects[0].share >= _CLEAR_SHARE):
         notes += _hints(judge, out, lse, [] if suspects else fits, before)
+    if suspects and verdict.status != "fail":
+        notes.append(
+            "The output is within the limits, but it bears this fault's mark: look into it all the same."
+        )
     return Explanation(suspects, verdict, shape, errors, notes)
 
 
@@ -207,7 +211,12 @@ def _hints(judge: Judge, out: Any, lse: Any, fits: list[_Fit], before: Array) ->
             f"These account for only part of the error, so there may be several faults or a new one: {named}."
         )
     if judge.recipe is not None and Judge(judge.problem, None).verdict(out, lse).ok:
+        where = (
+            "`lpemu recipes` lists others"
+            if judge.problem.kind == "rope"
+            else "`lpemu identify` searches for it"
+        )
         hints.append(
-            "The output passes without a recipe: the kernel may be sound but follow another. Try `lpemu identify`."
+            f"The output passes without a recipe: the kernel may be sound but follow another. {where}."
         )
     return hints

@@ -38,14 +38,8 @@ class Shape:
             _spelled("column", self.columns, self.extents[2]),
         )
         places = f"{self.group_names}; {rows}, {columns}"
-        start = (
-            f"starts at {' and '.join(self.edges)}"
-            if self.edges
-            else "starts at no tile, block or window edge"
-        )
-        return (
-            f"{places} ({self.affected_rows:,} of {self.extents[0] * self.extents[1]:,} rows in all); {start}"
-        )
+        start = f"starts at {' and '.join(self.edges)}" if self.edges else "starts at no particular edge"
+        return f"{places} (large in {self.affected_rows:,} of {self.extents[0] * self.extents[1]:,} rows); {start}"
 
 
 def _spelled(noun: str, ranges: tuple[tuple[int, int], ...], extent: int) -> str:

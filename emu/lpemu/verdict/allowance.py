@@ -64,7 +64,8 @@ class Limits:
     # "proof" or "statistical".
     basis: str = "proof"
     # Each [groups, rows], relative to the row's norm. By default they follow from the elements' limits.
-    row_gain: Array | None = None
+    # A row's gain lies in each of these bands, given as (centre, half the width).
+    row_gains: tuple[tuple[Array | float, Array], ...] = ()
     gain_sigma: Array | None = None
     drifts: tuple[Drift, ...] | None = None
     lse: Array | None = None

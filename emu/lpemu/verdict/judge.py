@@ -166,16 +166,17 @@ class Judge:
 
     def _row_finding(self, sums: RowSums, limits: Limits) -> Finding:
         norm_squared = np.where(sums.norm_squared > 0, sums.norm_squared, np.inf)
-        limit = sums.limit_along / norm_squared
-        if limits.row_gain is not None:
-            limit = np.fmin(limit, limits.row_gain)
+        gain, reach = sums.along / norm_squared, sums.limit_along / norm_squared
+        low, high = -reach, reach
+        for centre, half_width in limits.row_gains:
+            low, high = np.fmax(low, centre - half_width), np.fmin(high, centre + half_width)
         # Where y and g differ, each lies within its rounding's reach of its own unrounded value.
-        gain, limit = sums.along / norm_squared, limit * _HEADROOM + sums.rounding_along / norm_squared
-        used = np.abs(gain) / np.where(limit > 0, limit, np.inf)
+        rounding = sums.rounding_along / norm_squared
+        low, high = np.minimum(low, 0) * _HEADROOM - rounding, np.maximum(high, 0) * _HEADROOM + rounding
+        used = np.where(gain == 0, 0, np.abs(gain / np.where(gain < 0, low, high)))
         worst = int(used.argmax())
-        detail = (
-            f"gain {1 + gain.flat[worst]:.4f} in {self._row_name(worst)}; allowed 1 ± {limit.flat[worst]:.2g}"
-        )
+        allowed = f"{1 + low.flat[worst]:.4f} to {1 + high.flat[worst]:.4f}"
+        detail = f"gain {1 + gain.flat[worst]:.4f} in {self._row_name(worst)}; allowed {allowed}"
         return Finding("rows", float(used.flat[worst]), detail, limits.basis)
 
     def _lse_finding(self, values: Array, limits: Limits) -> Finding:

@@ -61,10 +61,22 @@ def _jumps(problem: Attention, recipe: AttentionRecipe) -> bool:
     "After the jump from prefix to window, block descales are still indexed by the tile's number",
     f"per-block descales that differ, {_SEPARATE}",
 )
-def _index_drift(problem: Attention, recipe: AttentionRecipe, correct: Result) -> Result | None:
-    if problem.descales != "bs" or not _jumps(problem, recipe):
-        return None
-    return _with_runs(problem, recipe, lambda runs, gap: [*runs[:-1], runs[-1]._replace(descale_offset=-gap)])
+def _index_drift(problem: Attention, recipe: AttentionRecipe, correct: Result) -> Forms:
+    def after_jump(runs: list[Run], gap: int) -> list[Run]:
+        return [*runs[:-1], runs[-1]._replace(descale_offset=-gap)]
+
+    def from_zero(runs: list[Run], gap: int) -> list[Run]:
+        return after_jump(runs, gap or runs[0].start)
+
+    if problem.descales == "bs" and _jumps(problem, recipe):
+        yield "", _with_runs(problem, recipe, after_jump)
+    elif (
+        problem.descales == "bs"
+        and problem.mask
+        and problem.mask.left >= 0
+        and recipe.key_order == "ascending"
+    ):
+        yield "with no prefix, from the window's first tile", _with_runs(problem, recipe, from_zero)
 
 
 @fault(

@@ -23,9 +23,12 @@ from lpemu.targets.product import BoundUnit
     ODD_SCALE_GAIN,
     FLOOR_BIAS,  # the mean over the columns of what flooring the products can lose
     FLOOR_GAIN,  # that loss, along the row
+    OWN_GAIN,  # with a recipe, the gain that the emulation's own rounding of P gave
+    FREE_BOUND,  # and GAIN_BOUND and GAIN_VARIANCE for any rounding, measured from the unrounded P
+    FREE_VARIANCE,
     NOISE,  # the sum over the columns of Σ a²·v²
     ROW_SUMS,
-) = range(16)
+) = range(19)
 
 
 class Model(NamedTuple):
@@ -81,6 +84,7 @@ class LimitJob(NamedTuple):
     lane_errors: F32s
     lane_sums: F32s
     key_sizes: F32s
+    value_sizes: F32s
     column_sizes: F32s
     column_sums: F32s
     values: F32s

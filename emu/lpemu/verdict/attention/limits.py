@@ -111,12 +111,19 @@ def _limits(model: Model, element: Array, sums: Array, lse: Array) -> Limits:
     systematic = (
         np.abs(sums[job.SHRINK]) + steps_lost + np.abs(sums[job.FLOOR_GAIN]) + sums[job.FLOOR_BIAS] / 16
     )
+    systematic += np.abs(sums[job.SCORE_GAIN]) / 2
     coherent = np.maximum(np.abs(sums[job.COHERENT_GAIN]), sums[job.AMPLITUDE])
-    row_gain = (
-        np.minimum(sums[job.GAIN_BOUND], model.sigmas * sigma + coherent)
-        + systematic
-        + np.abs(sums[job.SCORE_GAIN]) / 2
-    )
+
+    def half_width(bound: Array, deviation: Array) -> Array:
+        return np.asarray(np.minimum(bound, model.sigmas * deviation + coherent) + systematic)
+
+    row_gains: list[tuple[Array | float, Array]] = [(0.0, half_width(sums[job.GAIN_BOUND], sigma))]
+    if model.knows_rounding:
+        # Where scores are so uncertain that P rounds anew, the emulation's own rounding is best taken out.
+        free = half_width(sums[job.FREE_BOUND], np.sqrt(sums[job.FREE_VARIANCE]))
+        row_gains.append(
+            (-sums[job.OWN_GAIN], np.where(sigma < np.inf, free + np.abs(sums[job.OWN_GAIN]) / 8, np.inf))
+        )
     lse_limit = (
         sums[job.SCORE_ERROR]
         + model.sum_error
@@ -143,7 +150,7 @@ def _limits(model: Model, element: Array, sums: Array, lse: Array) -> Limits:
                 np.sqrt(sums[job.NOISE]) + sums[job.FLOOR_BIAS] / 32,
             ),
         )
-    return Limits(element, "statistical", row_gain, sigma, drifts, lse_limit)
+    return Limits(element, "statistical", tuple(row_gains), sigma, drifts, lse_limit)
 
 
 def _value_units(problem: Attention, plan: Plan) -> tuple[Array, Array]:
@@ -174,6 +181,7 @@ def _scratch(key_tile: int, columns: int) -> tuple[Array, ...]:
             lane_errors=ROWS_AT_ONCE,
             lane_sums=ROWS_AT_ONCE * job.ROW_SUMS,
             key_sizes=key_tile + LANES,
+            value_sizes=key_tile,
             column_sizes=columns,
             column_sums=columns,
             values=key_tile * columns,

@@ -38,12 +38,15 @@ from lpemu.verdict.attention.job import (
     COHERENT_GAIN,
     FLOOR_BIAS,
     FLOOR_GAIN,
+    FREE_BOUND,
+    FREE_VARIANCE,
     FULL_RANGE_GAIN,
     GAIN_BOUND,
     GAIN_VARIANCE,
     LIVE_KEYS,
     NOISE,
     ODD_SCALE_GAIN,
+    OWN_GAIN,
     ROW_SUMS,
     SCORE_ERROR,
     SCORE_GAIN,
@@ -137,7 +140,7 @@ def _begin(job: LimitJob, view: TileView) -> None:
 
 @compiled
 def _load_tile(job: LimitJob, view: TileView) -> float:
-    """The size of each key, V in its own units, and the size and sum of each column of V. Returns V's RMS."""
+    """The size of each key; V in its own units, with its rows' and columns' sizes and sums. Returns V's RMS."""
     work, tile = view.work, view.tile
     for key in range(view.softmax.key_tile):
         size, scale = full(0, f32, 1), f32(job.mx_blocks == 0)
@@ -156,6 +159,7 @@ def _load_tile(job: LimitJob, view: TileView) -> float:
         factor = job.v_factors[
             tile.kv_row * job.key_extent + tile.key_start + min(tile.start + key, tile.key_count - 1)
         ]
+        size = full(0, f32, 1)
         for column in range(0, view.v_rows, LANES):
             value = load(work.values, key * view.v_rows + column) * factor
             if job.mx_blocks:
@@ -164,15 +168,18 @@ def _load_tile(job: LimitJob, view: TileView) -> float:
             store(job.squares, key * view.v_rows + column, value * value)
             store(job.column_sizes, column, maximum(abs(value), load(job.column_sizes, column)))
             store(job.column_sums, column, load(job.column_sums, column) + value)
-            energy = fma(value, value, energy)
+            energy, size = fma(value, value, energy), maximum(abs(value), size)
+        job.value_sizes[key] = largest(size)
     return math.sqrt(
         total(energy) / (job.v_dim * max(min(view.softmax.key_tile, tile.key_count - tile.start), 1))
     )
 
 
 @compiled
-def _rerounding(job: LimitJob, view: TileView, panel: int, key: int, p: Block, error: Block) -> Block:
-    """How far the rounding error of p can change, if p is off by the relative `error`."""
+def _rerounding(
+    job: LimitJob, view: TileView, panel: int, key: int, p: Block, error: Block
+) -> tuple[Block, Block, Block]:
+    """p's rounding error; how far that can change if p is off by the relative `error`; and its largest size."""
     softmax, model = view.softmax, job.model
     scale = full(1 / softmax.p_factor, f32, 1)
     if softmax.p_group:
@@ -194,7 +201,8 @@ def _rerounding(job: LimitJob, view: TileView, panel: int, key: int, p: Block, e
     any_rounding = maximum(
         raised * (reach / (1 << model.p_codec.mantissa_bits)), minimum(raised, 2 * reach * model.p_least)
     )
-    return minimum(fma(scaled, error, flip), fma(abs(code - scaled), 1 + error, any_rounding)) * scale
+    change = minimum(fma(scaled, error, flip), fma(abs(code - scaled), 1 + error, any_rounding))
+    return (code - scaled) * scale, change * scale, any_rounding * scale
 
 
 @compiled
@@ -226,6 +234,7 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
 
     amplitude = squared = gain_bound = gain_variance = score_error = score_gain = full(0, f32, 1)
     coherent = live = shrink = unscaled = ranged = odd = heaviest = full(0, f32, 1)
+    top_term = own_gain = free_bound = free_variance = full(0, f32, 1)
     for key in range(keys):
         place = (panel * keys + key) * LANES
         p = load(work.p, place)
@@ -244,9 +253,13 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
             relative_error = minimum(
                 fma(lane_error, largest_key - job.key_sizes[key], own_error), _LARGEST_ERROR
             )
-            changed = _rerounding(job, view, panel, key, p, relative_error * (1 + relative_error))
+            own, changed, free = _rerounding(job, view, panel, key, p, relative_error * (1 + relative_error))
             rerounded = fma(weight, model.sum_error, changed * to_weight)
             lever = abs(pull)
+            free = fma(shifted * 0.5, abs(pull - 1), fma(weight, model.sum_error, free * to_weight) * lever)
+            own_gain = fma(where(weight > 0, own * to_weight, 0), pull, own_gain)
+            free = where(weight > 0, free, 0)
+            free_bound, free_variance = free_bound + free, fma(free, free, free_variance)
         else:
             relative = weight * to_relative
             rerounded = fma(weight, model.sum_error, maximum(weight * half_step, minimum(weight, underflow)))
@@ -271,6 +284,7 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
             live + convert(weight > 0, f32),
             maximum(weight, heaviest),
         )
+        top_term = maximum(weight * job.value_sizes[key], top_term)
         store(job.pulls, place, moved * to_units)
         store(job.amplitudes_squared, place, (moved * to_units) * (moved * to_units))
 
@@ -284,6 +298,9 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
         (COHERENT_GAIN, coherent),
         (LIVE_KEYS, live),
         (SHRINK, shrink),
+        (OWN_GAIN, own_gain),
+        (FREE_BOUND, free_bound),
+        (FREE_VARIANCE, free_variance),
         (UNSCALED_GAIN, unscaled * top_weight),
         (FULL_RANGE_GAIN, ranged * top_weight),
         (ODD_SCALE_GAIN, odd * top_weight),
@@ -292,10 +309,14 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
         _add(job, panel, index, amount)
     # Errors that agree in sign, as when P underflows, act on the mean of V.
     per_key = amplitude * to_units * (1 / max(min(keys, view.tile.key_count - view.tile.start), 1))
-    lost = fma(live, model.floor_step, model.stray_floor) * heaviest * to_units
+    lost = fma(live, model.floor_step, model.stray_floor) * to_units
     for column in range(view.v_rows):
         place = (panel * view.v_rows + column) * LANES
-        store(job.floors, place, fma(lost, job.column_sizes[column], load(job.floors, place)))
+        store(
+            job.floors,
+            place,
+            fma(lost, minimum(heaviest * job.column_sizes[column], top_term), load(job.floors, place)),
+        )
         store(job.shared, place, fma(per_key, abs(job.column_sums[column]), load(job.shared, place)))
 
 
