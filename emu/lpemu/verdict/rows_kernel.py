@@ -3,7 +3,7 @@
 import math
 
 from lpemu.formats.codec import TOWARD_ZERO
-from lpemu.formats.lanes import exponent_of, rounded, wide_power_of_two
+from lpemu.formats.lanes import exponent_of, power_of_two, rounded, wide_power_of_two
 from lpemu.native.compiler import compiled
 from lpemu.native.cpu import LANES
 from lpemu.native.simd import (
@@ -13,6 +13,7 @@ from lpemu.native.simd import (
     f64,
     fma,
     full,
+    i32,
     largest,
     load_some,
     maximum,
@@ -39,8 +40,8 @@ def _round(job: RowJob, x: Block) -> Block:
 
 
 @compiled
-def _alias(job: RowJob, r: Block, golden: Block, nudge: float, usable: Block) -> Block:
-    nudged = r * (1 + nudge)
+def _alias(job: RowJob, r: Block, golden: Block, nudge: Block, usable: Block) -> Block:
+    nudged = r + nudge
     moved = (_round(job, nudged) - golden) - (nudged - r)
     return convert(where(usable & (abs(moved) < math.inf), moved, 0), f64)
 
@@ -52,7 +53,8 @@ def _sum_row(job: RowJob, row: int) -> None:
     )
     limit_along = limit_squared = alias_0 = alias_1 = alias_2 = alias_3 = full(0, f64, 1)
     worst = non_finite = telling = full(0, f32, 1)
-    step = _PART_OF_A_STEP / (1 << job.codec.mantissa_bits)
+    relative_step = _PART_OF_A_STEP / (1 << job.codec.mantissa_bits)
+    smallest_normal = power_of_two(full(job.codec.min_exponent, i32, 1))
     top = job.codec.largest
     for column in range(0, job.columns, LANES):
         place, count = row * job.columns + column, job.columns - column
@@ -99,8 +101,9 @@ def _sum_row(job: RowJob, row: int) -> None:
             fma(wide_limit, wide_limit, limit_squared),
         )
         if job.has_limits:
-            alias_0 = fma(_alias(job, r, golden, _HAIR, usable), wide_r, alias_0)
-            alias_1 = fma(_alias(job, r, golden, -_HAIR, usable), wide_r, alias_1)
+            alias_0 = fma(_alias(job, r, golden, r * _HAIR, usable), wide_r, alias_0)
+            alias_1 = fma(_alias(job, r, golden, r * -_HAIR, usable), wide_r, alias_1)
+            step = where(r < 0, minimum(r, -smallest_normal), maximum(r, smallest_normal)) * relative_step
             alias_2 = fma(_alias(job, r, golden, step, usable), wide_r, alias_2)
             alias_3 = fma(_alias(job, r, golden, -step, usable), wide_r, alias_3)
 

@@ -121,7 +121,7 @@ def _with_recipe(
         model = model._replace(sum_error=model.sum_error + 4 * math.sqrt(steps) * 2.0 ** -coarse_bits(pv))
 
     def limits(share: float) -> Limits:
-        floor_step = 0 if is_known(pv) else max(share * 2.0 ** -coarse_bits(pv) / 2, 2.0**-WIDE_BITS)
+        floor_step = 0 if is_known(pv) else max(share * 2.0 ** -coarse_bits(pv), 2.0**-WIDE_BITS)
         derived = derive_limits(
             problem, plan, reference, model._replace(floor_step=floor_step), scores, share
         )
@@ -159,7 +159,7 @@ def _any_sound_kernel(problem: Attention) -> tuple[Result, Callable[[float], Lim
     narrow = weights.bits <= 8
     floor_bits, shrink_bits = (NARROW_BITS, _HOPPER_BITS) if narrow else (WIDE_BITS, WIDE_BITS)
     shrink_step = 2.0**-shrink_bits / math.sqrt(problem.v_dim)
-    model = _model(problem, weights, _SHORTEST_TILE, floor_step=2.0**-floor_bits / 2, shrink_step=shrink_step)
+    model = _model(problem, weights, _SHORTEST_TILE, floor_step=2.0**-floor_bits, shrink_step=shrink_step)
     if problem.descales == "mx":
         # P has block scales there, so it does not underflow as a whole.
         model = model._replace(p_least=2 * weights.min_positive / weights.max)

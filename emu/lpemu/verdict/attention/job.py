@@ -23,9 +23,9 @@ from lpemu.targets.product import BoundUnit
     ODD_SCALE_GAIN,
     FLOOR_BIAS,  # the mean over the columns of what flooring the products can lose
     FLOOR_GAIN,  # that loss, along the row
+    FLOOR_BY_SIGN,  # its further gain where a column's values share a sign: tiny negative terms lose the most
     OWN_GAIN,  # with a recipe, the gain that the emulation's own rounding of P gave
-    FREE_BOUND,  # and GAIN_BOUND and GAIN_VARIANCE for any rounding, measured from the unrounded P
-    FREE_VARIANCE,
+    FREE_BOUND,  # and GAIN_BOUND for any rounding, measured from the unrounded P
     NOISE,  # the sum over the columns of Σ a²·v²
     ROW_SUMS,
 ) = range(19)

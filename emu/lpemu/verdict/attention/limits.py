@@ -109,18 +109,18 @@ def _limits(model: Model, element: Array, sums: Array, lse: Array) -> Limits:
     steps_lost = sums[job.LIVE_KEYS] * (model.shrink_step * math.sqrt(element.shape[-1]) / 16)
     # A row's gain is off by at most the norm of what flooring loses, and by far less unless its signs agree.
     systematic = (
-        np.abs(sums[job.SHRINK]) + steps_lost + np.abs(sums[job.FLOOR_GAIN]) + sums[job.FLOOR_BIAS] / 16
+        np.abs(sums[job.SHRINK])
+        + steps_lost
+        + (np.abs(sums[job.FLOOR_GAIN]) + sums[job.FLOOR_BY_SIGN]) / 2
+        + sums[job.FLOOR_BIAS] / 128
     )
     systematic += np.abs(sums[job.SCORE_GAIN]) / 2
     coherent = np.maximum(np.abs(sums[job.COHERENT_GAIN]), sums[job.AMPLITUDE])
-
-    def half_width(bound: Array, deviation: Array) -> Array:
-        return np.asarray(np.minimum(bound, model.sigmas * deviation + coherent) + systematic)
-
-    row_gains: list[tuple[Array | float, Array]] = [(0.0, half_width(sums[job.GAIN_BOUND], sigma))]
+    half_width = np.minimum(sums[job.GAIN_BOUND], model.sigmas * sigma + coherent) + systematic
+    row_gains: list[tuple[Array | float, Array]] = [(0.0, half_width)]
     if model.knows_rounding:
         # Where scores are so uncertain that P rounds anew, the emulation's own rounding is best taken out.
-        free = half_width(sums[job.FREE_BOUND], np.sqrt(sums[job.FREE_VARIANCE]))
+        free = sums[job.FREE_BOUND] + systematic
         row_gains.append(
             (-sums[job.OWN_GAIN], np.where(sigma < np.inf, free + np.abs(sums[job.OWN_GAIN]) / 8, np.inf))
         )
@@ -142,12 +142,13 @@ def _limits(model: Model, element: Array, sums: Array, lse: Array) -> Limits:
             Drift(sums[job.FULL_RANGE_GAIN]),
             Drift(sums[job.ODD_SCALE_GAIN], along=2, against=2),
             Drift(sums[job.SCORE_GAIN], along=1, against=0.25),
-            Drift(-sums[job.FLOOR_GAIN], -sums[job.FLOOR_BIAS], along=0.5, against=0.125),
+            Drift(-sums[job.FLOOR_GAIN], -sums[job.FLOOR_BIAS], along=0.5, against=0.0625),
+            Drift(sums[job.FLOOR_BY_SIGN], along=0.5, against=0),
             Drift(-0.6 * np.abs(sums[job.SHRINK]) - steps_lost, against=0),
             Drift(
                 model.sum_error + sums[job.SCORE_ERROR] / 4,
                 noise / 4 + np.abs(sums[job.SHRINK]),
-                np.sqrt(sums[job.NOISE]) + sums[job.FLOOR_BIAS] / 32,
+                np.sqrt(sums[job.NOISE]) + sums[job.FLOOR_BIAS] / 64,
             ),
         )
     return Limits(element, "statistical", tuple(row_gains), sigma, drifts, lse_limit)

@@ -37,9 +37,9 @@ from lpemu.verdict.attention.job import (
     AMPLITUDE_SQUARED,
     COHERENT_GAIN,
     FLOOR_BIAS,
+    FLOOR_BY_SIGN,
     FLOOR_GAIN,
     FREE_BOUND,
-    FREE_VARIANCE,
     FULL_RANGE_GAIN,
     GAIN_BOUND,
     GAIN_VARIANCE,
@@ -59,6 +59,7 @@ _read_job = record_reader(LimitJob)
 # A logit is rounded a few times at its own size, and exp2 is off by a last place or two.
 _ROUNDING_ERROR = 2.0**-22
 _ODD_SCALE = 0.685
+_TINY = 2.0**-126
 # The weights that the limits rest on are themselves computed in float32.
 _HEADROOM = 1.01
 # Errors beyond a factor of e leave nothing to test.
@@ -234,7 +235,7 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
 
     amplitude = squared = gain_bound = gain_variance = score_error = score_gain = full(0, f32, 1)
     coherent = live = shrink = unscaled = ranged = odd = heaviest = full(0, f32, 1)
-    top_term = own_gain = free_bound = free_variance = full(0, f32, 1)
+    top_term = own_gain = free_bound = full(0, f32, 1)
     for key in range(keys):
         place = (panel * keys + key) * LANES
         p = load(work.p, place)
@@ -258,8 +259,7 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
             lever = abs(pull)
             free = fma(shifted * 0.5, abs(pull - 1), fma(weight, model.sum_error, free * to_weight) * lever)
             own_gain = fma(where(weight > 0, own * to_weight, 0), pull, own_gain)
-            free = where(weight > 0, free, 0)
-            free_bound, free_variance = free_bound + free, fma(free, free, free_variance)
+            free_bound += where(weight > 0, free, 0)
         else:
             relative = weight * to_relative
             rerounded = fma(weight, model.sum_error, maximum(weight * half_step, minimum(weight, underflow)))
@@ -300,23 +300,22 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
         (SHRINK, shrink),
         (OWN_GAIN, own_gain),
         (FREE_BOUND, free_bound),
-        (FREE_VARIANCE, free_variance),
         (UNSCALED_GAIN, unscaled * top_weight),
         (FULL_RANGE_GAIN, ranged * top_weight),
         (ODD_SCALE_GAIN, odd * top_weight),
     )
     for index, amount in sums:
         _add(job, panel, index, amount)
+    count = max(min(keys, view.tile.key_count - view.tile.start), 1)
     # Errors that agree in sign, as when P underflows, act on the mean of V.
-    per_key = amplitude * to_units * (1 / max(min(keys, view.tile.key_count - view.tile.start), 1))
+    per_key = amplitude * to_units / count
     lost = fma(live, model.floor_step, model.stray_floor) * to_units
     for column in range(view.v_rows):
         place = (panel * view.v_rows + column) * LANES
-        store(
-            job.floors,
-            place,
-            fma(lost, minimum(heaviest * job.column_sizes[column], top_term), load(job.floors, place)),
-        )
+        floor = lost * minimum(heaviest * job.column_sizes[column], top_term)
+        store(job.floors, place, load(job.floors, place) + floor)
+        agreement = abs(job.column_sums[column]) / (count * job.column_sizes[column] + _TINY)
+        _add(job, panel, FLOOR_BY_SIGN, floor * abs(load(job.directions, place)) * agreement)
         store(job.shared, place, fma(per_key, abs(job.column_sums[column]), load(job.shared, place)))
 
 
