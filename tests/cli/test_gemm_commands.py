@@ -1,5 +1,6 @@
 """`lpemu golden gemm`, `lpemu recipes` and `lpemu identify`."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -104,3 +105,63 @@ def test_identify_writes_the_recipe_only_if_it_finds_one(lpemu, refused):
     status, text, _ = lpemu("identify case out.npy -o mine.toml --json")
     assert (status, json.loads(text)["recipe"]["promote_every"]) == (0, 64)
     assert np.array_equal(lp.emulate(problem, "mine.toml").out, out)
+
+
+BF16_CASE = "-m 32 -n 32 -k 64 --format bf16 --out-format bf16"
+
+
+def test_a_target_alone_means_its_own_recipe(lpemu):
+    assert lpemu(f"golden gemm {BF16_CASE} --target wormhole -o by-target").status == 0
+    assert lpemu(f"golden gemm {BF16_CASE} --recipe wormhole -o by-recipe").status == 0
+    assert Path("by-target").read_bytes() == Path("by-recipe").read_bytes()
+    case = lp.load("by-target")
+    assert (case.evidence, case.recipe.out_rounding) == ("simulator", "nearest_away")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target", "rounding"),
+    [
+        ("gfx1250", "wormhole", "nearest_away"),
+        ("wormhole", "gfx942", "nearest_even"),
+        (CK.replace("fp8", "bf16"), "gfx942", "toward_zero"),
+    ],
+)
+def test_suites_and_budgets_take_the_other_targets_choices(lpemu, recipe, target, rounding):
+    Path("suite.toml").write_text(
+        f'recipe = "{recipe}"\n[options]\nm = 64\nn = 64\nk = 64\nformat = "bf16"\nout_format = "bf16"\n'
+        f'[matrix]\ntarget = ["{target}"]\n'
+    )
+    assert lpemu("suite suite.toml -o cases").status == 0
+    (case,) = map(lp.load, Path("cases").rglob("*.safetensors"))
+    assert case.recipe.out_rounding == rounding and "changed" not in case.recipe.name
+    resolved = lp.save("first", case.problem, recipe).recipe
+    moved = lp.budget(case.problem, resolved, targets=[target])[target]
+    assert moved.to_dict() == lp.budget(case.problem, case.recipe).to_dict()
+
+
+def test_a_changed_recipe_keeps_its_choices_on_another_target(lpemu):
+    Path("mine.toml").write_text('base = "sm90"\nsplits = 2\n')
+    assert lpemu(f"golden gemm {BF16_CASE} --recipe mine.toml --target gfx942 -o case").status == 0
+    recipe = lp.load("case").recipe
+    assert (recipe.splits, recipe.target.name) == (2, "gfx942")
+
+
+@pytest.mark.parametrize("evidence", ["measured", "simulator"])
+def test_a_target_file_or_record_is_a_recipe(lpemu, evidence):
+    units = tuple(dataclasses.replace(unit, evidence=evidence) for unit in lp.get_target("sm90").units)
+    target = dataclasses.replace(lp.get_target("sm90"), name="mine", units=units)
+    Path("own").mkdir()
+    lp.save_target("own/mine.json", target)
+    Path("own/based.toml").write_text('base = "mine.json"\n')
+    written = lpemu(f"golden gemm {BF16_CASE} --recipe own/mine.json -o case").out
+    for report in (written, lpemu("show case --brief").out):
+        assert ("the matrix unit is measured" in report) == (evidence == "measured")
+        assert "nothing confirms that a kernel follows this recipe" in report
+    case = lp.load("case")
+    assert (case.evidence, case.recipe.out_rounding) == ("assumed", "nearest_even")
+    for recipe in ("sm90", "own/mine.json", Path("own/mine.json"), "own/based.toml", target):
+        assert lp.emulate(case.problem, recipe).out.tobytes() == case.out.tobytes()
+
+
+def test_an_assumed_unit_is_not_called_measured(lpemu):
+    assert "no silicon data backs" in lpemu(f"golden gemm {BF16_CASE} -o case").out

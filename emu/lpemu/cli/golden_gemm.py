@@ -8,8 +8,7 @@ import typer
 from lpemu.cli.options import check_destination
 from lpemu.cli.saving import save_and_report
 from lpemu.files.inputs import parse_source
-from lpemu.pipelines.gemm.ck_names import is_ck_name
-from lpemu.pipelines.recipes import get_recipe
+from lpemu.pipelines.recipes import on_target
 from lpemu.suites.gemm import build, read_case_inputs
 
 app = typer.Typer()
@@ -20,9 +19,15 @@ def gemm(
     context: typer.Context,
     output: Annotated[Path, typer.Option("--output", "-o", help="The golden file to write.")],
     recipe: Annotated[
-        str, typer.Option(help="A name from `lpemu recipes`, a target, a CK kernel's name, or a .toml file.")
+        str,
+        typer.Option(
+            help="A name from `lpemu recipes`, a target or its file, a CK kernel's name, or a .toml file."
+        ),
     ] = "gfx1250",
-    target: Annotated[str | None, typer.Option(help="Run the recipe on another GPU than its own.")] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(help="Alone: one chain of this GPU's instructions. Else: run --recipe on it."),
+    ] = None,
     inputs: Annotated[
         list[str] | None,
         typer.Option(help="A file or folder with a and b; or, repeated, NAME=FILE[,format=F][,shape=AxB]."),
@@ -59,12 +64,10 @@ def gemm(
         name: x for name, x in sorted(context.params.items()) if x is not None and name not in apart
     }
     spelled = " ".join(f"--{name.replace('_', '-')} {x}" for name, x in options.items())
-    if is_ck_name(recipe) and target is not None:
-        chosen = get_recipe(f"{recipe.partition('@')[0]}@{target}")
-    else:
-        chosen = get_recipe(recipe) if target is None else get_recipe(recipe).replace(target=target)
+    chosen = on_target(recipe, target)
     sources = [parse_source(source) for source in inputs or ()]
-    check_destination(output, Path(recipe), *(path for source in sources for path in source.files()))
+    named = Path(recipe), Path(target) if target else None
+    check_destination(output, *named, *(path for source in sources for path in source.files()))
     if sources:
         options["inputs"] = read_case_inputs(sources, options, chosen)
     origin = "from files" if sources else "generated"

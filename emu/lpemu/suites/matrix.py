@@ -19,7 +19,7 @@ from lpemu.files.inputs import parse_source
 from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array
 from lpemu.pipelines.recipe import Recipe
-from lpemu.pipelines.recipes import get_recipe
+from lpemu.pipelines.recipes import on_target
 from lpemu.problems.mask import parse_mask
 from lpemu.suites.cases import Case, naming, short_digest
 
@@ -158,8 +158,7 @@ class Suite:
             yield name
 
     def _find_recipe(self, name: str, target: str | None) -> tuple[Recipe, str]:
-        recipe = get_recipe(self._beside(name))
-        recipe = recipe if target is None else recipe.replace(target=self._beside(target))
+        recipe = on_target(self._beside(name), None if target is None else self._beside(target))
         return recipe, short_digest(canonical_json(to_plain(recipe)))
 
     def _beside(self, name: str) -> str | Path:

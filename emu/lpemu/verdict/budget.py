@@ -17,8 +17,9 @@ from lpemu.formats.arrays import Array
 from lpemu.native.float_mode import ieee_mode
 from lpemu.pipelines.emulate import emulate
 from lpemu.pipelines.recipe import Recipe
-from lpemu.pipelines.recipes import RecipeLike, get_recipe, recipe_for
+from lpemu.pipelines.recipes import RecipeLike, get_recipe, on_target, recipe_for
 from lpemu.targets.catalogue import TargetLike, get_target
+from lpemu.targets.record import Target
 from lpemu.truth.answer import truth
 from lpemu.verdict.budget_record import Budget, Budgets, Stage
 
@@ -54,7 +55,7 @@ def budget(
         if source is not None or not hasattr(module, "quantized"):
             raise ValueError(f"quantize={quantize!r} takes attention or a GEMM, and no source besides")
         source = problem
-    recipes = _labelled(recipe, targets)
+    recipes = _labelled(recipe, targets, problem)
     reference = truth(problem if source is None else source).out
     budgets = {
         label: _budget(
@@ -70,7 +71,7 @@ def budget(
     return Budgets(budgets) if several else budgets.popitem()[1]
 
 
-def _labelled(given: Any, targets: Targets) -> dict[str, Recipe]:
+def _labelled(given: Any, targets: Targets, problem: Any) -> dict[str, Recipe]:
     if isinstance(given, Mapping):
         pairs = [(str(label), get_recipe(one)) for label, one in given.items()]
     else:
@@ -79,7 +80,7 @@ def _labelled(given: Any, targets: Targets) -> dict[str, Recipe]:
         pairs = [
             (
                 f"{label} on {target}" if len(pairs) > 1 else target.name,
-                one if target == one.target else one.replace(name=f"{one} on {target}", target=target),
+                _moved(one, target, problem),
             )
             for label, one in pairs
             for target in map(get_target, _listed(targets))
@@ -89,6 +90,12 @@ def _labelled(given: Any, targets: Targets) -> dict[str, Recipe]:
         label if labels.count(label) == 1 else f"{label} #{number}": one
         for number, (label, one) in enumerate(pairs, 1)
     }
+
+
+def _moved(recipe: Recipe, target: Target, problem: Any) -> Recipe:
+    moved = on_target(recipe, target, problem)
+    is_changed = moved is not recipe and moved.name.endswith(" (changed)")
+    return moved.replace(name=f"{recipe} on {target}") if is_changed else moved
 
 
 def _listed(given: Any) -> Sequence[Any]:

@@ -34,8 +34,11 @@ def is_ck_name(text: str) -> bool:
     return text.startswith("gemm_")
 
 
-def ck_kernel(text: str) -> CkKernel:
-    """Read "NAME@TARGET". Names do not tell the GPU, so a bare one is gfx1250's if that has its warp tile."""
+def ck_kernel(text: str, on: Target | None = None) -> CkKernel:
+    """Read "NAME@TARGET". Names do not tell the GPU, so a bare one is gfx1250's if that has its warp tile.
+
+    `on` takes the place of the text's target.
+    """
     name, _, target_name = text.partition("@")
     match = _NAME.fullmatch(name) if len(name) < 1000 else None
     if match is None:
@@ -47,7 +50,7 @@ def ck_kernel(text: str) -> CkKernel:
             f"{name} takes further tensors or adds its parts in no fixed order; "
             "give a plain, _preshuffle, _streamk_linear or _streamk_tree kernel"
         )
-    target = get_target(target_name or ("gfx1250" if warp_tile[0] == 16 else "gfx950"))
+    target = get_target(on or target_name or ("gfx1250" if warp_tile[0] == 16 else "gfx950"))
     format = look_up("data type in a CK kernel name", type_name, _TYPES)
     out_format = format if format == "bf16" else "fp16"
     format = format if format in target.formats else _FNUZ.get(format, format)

@@ -1,11 +1,16 @@
 """The GEMM recipes that have names."""
 
+import dataclasses
+import os
 from typing import Any
 
 from lpemu.pipelines.gemm.ck_names import ck_kernel, is_ck_name
 from lpemu.pipelines.gemm.recipe import GemmRecipe
 from lpemu.pipelines.recipe import Case
-from lpemu.targets.catalogue import TARGETS
+from lpemu.problems.gemm import Gemm
+from lpemu.targets.catalogue import TARGETS, get_target
+from lpemu.targets.record import Target
+from lpemu.targets.rules import TensixPhases
 from lpemu.targets.tenstorrent import configured_target
 
 # Where cuBLAS runs one of its Hopper kernels without splitting K. With rows that are no multiple of 16 bytes it
@@ -67,12 +72,16 @@ RECIPES = {recipe.name: recipe for recipe in (CUBLAS_SM90, CUBLAS_SM90_FAST)}
 
 
 def recipe_from_text(text: str) -> GemmRecipe | None:
-    """A CK kernel's name, or a target's, which stands for one chain of its instructions."""
-    if is_ck_name(text):
+    """A CK kernel's name, or a target's name or file, which stands for one chain of its instructions."""
+    if is_ck_name(text) and not os.path.isfile(text):
         return ck_kernel(text).recipe
     target = TARGETS.get(text) or configured_target(text)
-    if target is None:
-        return None
+    if target is None and (text.lower().endswith(".json") or os.path.isfile(text)):
+        target = get_target(text)
+    return None if target is None else one_chain(target)
+
+
+def one_chain(target: Target) -> GemmRecipe:
     # A GPU's kernel may be any number of chains. On the simulator it was this one, and the packer rounded.
     on_tensix = (
         Case({}, {"out_rounding": "nearest_away"}),
@@ -82,5 +91,21 @@ def recipe_from_text(text: str) -> GemmRecipe | None:
         name=target.name,
         target=target,
         description=f"One chain of {target}'s instructions, in rising k",
-        cases=on_tensix if target.evidence == "simulator" else (),
+        cases=on_tensix if isinstance(target.units[0].rule, TensixPhases) else (),
     )
+
+
+def remade_for(target: Target, recipe: GemmRecipe, problem: Gemm | None) -> GemmRecipe | None:
+    """Another target's own version of a recipe whose choices follow from its target. None for any other."""
+
+    def is_like(made: GemmRecipe) -> bool:
+        forms = [made] if problem is None else [made, made.resolved(problem)]
+        return any(dataclasses.replace(form, evidence=recipe.evidence) == recipe for form in forms)
+
+    if is_like(one_chain(recipe.target)):
+        return one_chain(target)
+    # A changed recipe keeps the kernel's name, but not what follows the @.
+    name, _, made_for = recipe.name.partition("@")
+    if is_ck_name(name) and made_for == recipe.target.name and is_like(ck_kernel(name, recipe.target).recipe):
+        return ck_kernel(name, target).recipe
+    return None
