@@ -53,3 +53,9 @@ def test_the_readme_lists_every_page():
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/reference.md").read_text()
     assert [name for name in (*lp.__all__, *COMMANDS) if not re.search(rf"`{name}\b", reference)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_a_page_names_no_local_path_and_no_package_index(page):
+    text = page.read_text()
+    assert f"{ROOT}/" not in text and not re.search(r"pip install\W+lpemu", text)
