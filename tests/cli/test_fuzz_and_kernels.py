@@ -5,12 +5,17 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import lpemu as lp
 from lpemu.cli.main import main
 from lpemu.kernels.attention import AttentionKernel
+from lpemu.kernels.convert import ConvertKernel
+from lpemu.kernels.planted import planted_fault
+from lpemu.testing.convert import Conversion, judge_conversion
 
 USER_MODULE = Path(__file__).parents[1] / "testing" / "kernels_of_a_user.py"
 
@@ -95,3 +100,33 @@ def test_the_listing_says_what_this_machine_can_do(capsys):
     assert main(["kernels"]) == 0
     output = capsys.readouterr().out
     assert "late-k-jump" in output and re.search(r"host .*runs on the CPU", output)
+
+
+def test_a_gemm_function_without_its_kind_gets_a_hint(capfd):
+    Path("mine.py").write_text("def product(p):\n    return p.a @ p.b\n")
+    assert main(["fuzz", "mine.py:product", "--shrink-seconds", "0"]) == 1
+    assert "--kind gemm" in capfd.readouterr().err
+
+
+def test_the_replay_line_of_a_hang_keeps_the_timeout(capfd):
+    Path("mine.py").write_text("import time\ndef hang(p):\n    time.sleep(100)\n")
+    options = ["--kind", "gemm", "--timeout", "0.2", "--shrink-seconds", "0", "--json"]
+    assert main(["fuzz", "mine.py:hang", *options]) == 1
+    failure = json.loads(capfd.readouterr().out)["failure"]
+    assert "--timeout 0.2 " in failure["replay"]
+    assert main(["fuzz", "rope", "--replay", failure["golden_file"]]) == 2
+    assert "is a case for gemm, and rope computes rope" in capfd.readouterr().err
+
+
+def test_a_wrong_conversion_names_the_input_and_both_codes():
+    kernel = ConvertKernel("gfx1250", "host", edits=[planted_fault("convert", "unsaturated")])
+    x = np.float32([[1, 1e9]])
+    outcome = judge_conversion(kernel, Conversion(x, lp.get_format("e4m3fn"), None))
+    assert outcome.kind == "bits" and outcome.text.startswith("x[0, 1] = ")
+    assert outcome.text.endswith("(1e+09) rounds to 0x7F (nan), not 0x7E (448.0)")
+
+
+def test_a_byte_that_is_no_code_is_a_wrong_conversion():
+    kernel = SimpleNamespace(prepare=lambda: None, decode=lp.decode, encode=lambda *_: np.uint8([[0x5F]]))
+    outcome = judge_conversion(kernel, Conversion(np.float32([[100]]), lp.get_format("e2m3"), None))
+    assert outcome.text.endswith("(100) rounds to 0x5F (no code of e2m3), not 0x1F (7.5)")

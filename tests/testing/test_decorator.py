@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import lpemu as lp
 from lpemu.testing import attention_problems, fuzz, gemm_problems
+from lpemu.testing.plugin import session
 
 
 def run_pytest(*arguments):
@@ -99,3 +101,18 @@ def test_misuse_is_explained():
         fuzz(lambda p: p)
     with pytest.raises(TypeError, match="must take the problem"):
         fuzz(gemm_problems())(lambda: None)
+
+
+def test_a_replay_of_a_missing_file_is_a_usage_error():
+    command = [sys.executable, "-m", "pytest", "-p", "lpemu.testing.plugin", "--lpemu-replay=missing"]
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert run.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "--lpemu-replay" in run.stderr and "missing" in run.stderr and "Traceback" not in run.stderr
+
+
+def test_a_replay_skips_a_test_of_another_kind(monkeypatch):
+    lp.save("case", lp.random_gemm(m=2, n=2, k=16), "sm90")
+    monkeypatch.setattr(session, "replay", "case")
+    with pytest.raises(pytest.skip.Exception, match="for gemm, and this test takes attention"):
+        fuzz(attention_problems())(lambda p: p.q)()

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import shlex
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _SHIPPED = ("attention", "gemm", "rope", "convert")
+_TIMEOUT_SECONDS = 60
 _KERNEL_HELP = (
     "attention, gemm, rope or convert; module:function or file.py:function; or a CK dispatcher's .so file."
 )
@@ -75,7 +77,23 @@ def _replay_command(name: str, options: dict[str, Any]) -> str:
     words = ["lpemu", "fuzz", name, *["--exact"] * options["exact"]]
     for option in ("backend", "arch", "inject", "recipe", "device"):
         words += [f"--{option}", options[option]] if options[option] else []
+    words += ["--timeout", f"{options['timeout']:g}"] if options["timeout"] != _TIMEOUT_SECONDS else []
     return f"{shlex.join(words)} --replay "
+
+
+def _check_replay(name: str, options: dict[str, Any]) -> None:
+    """A function of unstated kind takes the file's word for it."""
+    from lpemu.files.golden import load
+
+    wanted = name if name in _SHIPPED else "gemm" if ".so" in Path(name).suffixes else options["kind"]
+    if wanted and (kind := load(options["replay"]).problem.kind) != wanted:
+        raise ValueError(f"{options['replay']} is a case for {kind}, and {name} computes {wanted}")
+
+
+def _may_be_of_another_kind(name: str, options: dict[str, Any], report: "Report") -> bool:
+    """Whether a function that was handed attention by default asked it for something that it lacks."""
+    is_default = ":" in name and not (options["kind"] or options["replay"])
+    return is_default and report.failure is not None and "AttributeError" in report.failure.first.text
 
 
 def _run(name: str, options: dict[str, Any]) -> "Report":
@@ -89,6 +107,8 @@ def _run(name: str, options: dict[str, Any]) -> "Report":
         kernel = _shipped_kernel(name, options)
         judge = functools.partial(convert.judge_conversion, kernel)
         return search(str(kernel), judge, convert.conversions(kernel), *effort)
+    if options["replay"]:
+        _check_replay(name, options)
     kernel, limits, comparison = _subject(name, options)
     limits = limits.replace_from_text(options["limit"] or [])
     if options["recipe"]:
@@ -116,7 +136,9 @@ def fuzz(
     limit: Annotated[list[str] | None, typer.Option(help=_LIMIT_HELP)] = None,
     examples: Annotated[int, typer.Option(help="How many cases to run.")] = 100,
     seed: Annotated[int, typer.Option(help="Another seed gives other cases.")] = 0,
-    timeout: Annotated[float, typer.Option(help="Seconds after which a call counts as hung.")] = 60,
+    timeout: Annotated[
+        float, typer.Option(help="Seconds after which a call counts as hung.")
+    ] = _TIMEOUT_SECONDS,
     shrink_seconds: Annotated[float, typer.Option(help="The longest that shrinking may take.")] = 60,
     replay: Annotated[Path | None, typer.Option(help="Run the case in this golden file instead.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder for a failing case.")] = Path(
@@ -127,9 +149,12 @@ def fuzz(
     """Fuzz a kernel against the emulator. A failing case is shrunk, explained and saved as a golden file."""
     options = dict(locals())
     if importlib.util.find_spec("hypothesis") is None:
-        raise ValueError("fuzzing needs Hypothesis: pip install 'lpemu[testing]'")
+        raise ValueError("fuzzing needs Hypothesis: pip install hypothesis")
     # Hypothesis would leave a folder of its own in the working one.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(cache_folder() / "hypothesis"))
     report = _run(kernel, options)
     print(json.dumps(report.to_dict(), indent=2) if as_json else printable(str(report)))
+    if _may_be_of_another_kind(kernel, options, report):
+        hint = "the function was handed attention problems; for others, give --kind gemm or --kind rope"
+        print(f"lpemu: {hint}", file=sys.stderr)
     return EXIT_CODES[report.status]

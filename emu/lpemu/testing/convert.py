@@ -1,11 +1,12 @@
 """Fuzzes the package's conversion kernels against `lp.encode`, `lp.decode` and `lp.quantize`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from hypothesis import strategies as st
 
-from lpemu.formats.arrays import Array
+from lpemu.formats.arrays import Array, code_dtype
 from lpemu.formats.blocks import Rule, quantize
 from lpemu.formats.convert import decode, encode
 from lpemu.formats.record import BF16, E2M1, E2M3, E3M2, FP16, FP32, Format
@@ -44,32 +45,56 @@ def conversions(draw: st.DrawFn, kernel: ConvertKernel) -> Conversion:
     return Conversion(x, format, rule)
 
 
+def _values(codes: Array, format: Format) -> Array:
+    """A faulty kernel may set bits that the format lacks. Those are left out here."""
+    return decode(codes & ((1 << format.bits) - 1), format)
+
+
+def _spelled(code: int, format: Format) -> str:
+    if code >> format.bits:
+        return f"0x{code:02X} (no code of {format})"
+    return f"0x{code:02X} ({float(decode(np.array(code, code_dtype(format)), format))})"
+
+
+def _mismatch(x: Array, wrong: Array, verb: str, spell: Callable[[bool, int, int], str]) -> str:
+    """The first wrong element. `spell(is_expected, row, column)` words one side of it."""
+    for row, column in np.argwhere(wrong)[:1]:
+        given, (got, wanted) = float(x[row, column]), (spell(side, row, column) for side in (False, True))
+        return f"x[{row}, {column}] = {given.hex()} ({given:.9g}) {verb} {got}, not {wanted}"
+    return ""
+
+
+def _code_mismatch(x: Array, verb: str, format: Format, *codes: Array) -> str:
+    """Of the kernel's codes and the expected ones. Any NaN passes for another."""
+    actual, expected = codes
+    wrong = differing(_values(actual, format), _values(expected, format))
+    wrong |= actual.astype(np.int64) >> format.bits != 0
+    return _mismatch(x, wrong, verb, lambda side, *place: _spelled(int(codes[side][place]), format))
+
+
+def _rounding_mismatch(kernel: ConvertKernel, x: Array, format: Format) -> str:
+    codes = encode(x, format, saturate=format.bits <= 8)
+    values = kernel.decode(codes, format), decode(codes, format)
+    return _code_mismatch(x, "rounds to", format, kernel.encode(x, format), codes) or _mismatch(
+        x, differing(*values), "decodes to", lambda side, *place: str(float(values[side][place]))
+    )
+
+
+def _block_mismatch(kernel: ConvertKernel, x: Array, format: Format, rule: Rule) -> str:
+    actual, expected = kernel.quantize(x, format, rule), quantize(x, format, rule=rule)
+    scales = (side.scales.repeat(side.block, -1)[:, : x.shape[1]] for side in (actual, expected))
+    return _code_mismatch(x, "gets the scale", expected.scale_format, *scales) or _code_mismatch(
+        x, "gets the element", format, actual.codes, expected.codes
+    )
+
+
 def judge_conversion(kernel: ConvertKernel, case: Conversion) -> Outcome:
-    x, format, rule = case.x, case.format, case.rule
     kernel.prepare()
     try:
-        if rule is None:
-            codes = encode(x, format, saturate=format.bits <= 8)
-            rounded = decode(codes, format)
-            results = {
-                "rounds to": decode(kernel.encode(x, format), format),
-                "decodes to": kernel.decode(codes, format),
-            }
-            pairs = {verb: (result, rounded) for verb, result in results.items()}
+        if case.rule is None:
+            mismatch = _rounding_mismatch(kernel, case.x, case.format)
         else:
-            both = kernel.quantize(x, format, rule), quantize(x, format, rule=rule)
-            scales = [
-                decode(side.scales, side.scale_format).repeat(side.block, -1)[:, : x.shape[1]]
-                for side in both
-            ]
-            elements = [decode(side.codes, format) for side in both]
-            pairs = {"gets the scale": (scales[0], scales[1]), "gets the element": (elements[0], elements[1])}
+            mismatch = _block_mismatch(kernel, case.x, case.format, case.rule)
     except Exception as error:
         return error_outcome(case, error)
-    for verb, (actual, expected) in pairs.items():
-        for row, column in np.argwhere(differing(actual, expected))[:1]:
-            given, got, wanted = (float(array[row, column]) for array in (x, actual, expected))
-            return Outcome(
-                case, "bits", f"x[{row}, {column}] = {given.hex()} ({given:.9g}) {verb} {got}, not {wanted}"
-            )
-    return Outcome(case, "exact")
+    return Outcome(case, "bits" if mismatch else "exact", mismatch)

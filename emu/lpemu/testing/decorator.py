@@ -10,19 +10,39 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from lpemu.base.kinds import kind_of
+from lpemu.files.golden import load
 from lpemu.kernels.errors import Unavailable
 from lpemu.kernels.runner import TIMEOUT_SECONDS
 from lpemu.pipelines.recipes import RecipeLike
 from lpemu.testing.callables import Isolated, call
 from lpemu.testing.fuzzer import FAILURES_FOLDER, Fuzzer
 from lpemu.testing.plugin import session
-from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS
+from lpemu.testing.report import Outcome
+from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS, search
+
+_DRAWS_FOR_KINDS = 8
 
 
 def _importable(function: Callable[..., Any]) -> bool:
     """Whether another process can get the function by importing its file, without running a script."""
     path = function.__globals__.get("__file__", "")
     return function.__qualname__.isidentifier() and function.__module__ != "__main__" and os.path.isfile(path)
+
+
+def _skip_another_kind(problems: st.SearchStrategy[Any], golden_file: str) -> None:
+    """Only its draws tell what kinds of problem a strategy gives."""
+    kind, kinds = load(golden_file).problem.kind, set()
+
+    def note_kind(problem: Any) -> Outcome:
+        kinds.add(kind_of(problem))
+        return Outcome(problem, "exact")
+
+    search("", note_kind, problems, _DRAWS_FOR_KINDS)
+    if kind not in kinds:
+        sys.modules["pytest"].skip(
+            f"{os.path.basename(golden_file)} is a case for {kind}, and this test takes {' or '.join(sorted(kinds))}"
+        )
 
 
 def fuzz(
@@ -58,6 +78,8 @@ def fuzz(
         @functools.wraps(function)
         def test(*instance: Any, **keywords: Any) -> None:
             __tracebackhide__ = True
+            if session.replay:
+                _skip_another_kind(problems, session.replay)
             kernel: Callable[[Any], Any]
             if isolate and _importable(function):
                 place = function.__module__, function.__name__, function.__globals__["__file__"]

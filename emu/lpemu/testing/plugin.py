@@ -37,6 +37,21 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
     add("--lpemu-failures", metavar="DIR", help="where failing cases are saved (default: lpemu-failures)")
 
 
+def pytest_configure(config: "pytest.Config") -> None:
+    if (path := config.getoption("lpemu_replay")) is None:
+        return
+    import pytest
+
+    from lpemu.files.golden import load
+
+    try:
+        load(path)
+    except (OSError, ValueError) as error:
+        raise pytest.UsageError(f"--lpemu-replay: {error}") from None
+    # A test may change the working folder.
+    config.option.lpemu_replay = os.path.abspath(path)
+
+
 def pytest_runtest_setup(item: "pytest.Item") -> None:
     for name in ("examples", "seed", "replay", "failures"):
         setattr(session, name, item.config.getoption(f"lpemu_{name}"))
