@@ -95,3 +95,9 @@ def test_bad_input(options, message, capsys):
     assert main(["golden", "rope", "-o", "case.safetensors", *options.split()]) == 2
     assert message in capsys.readouterr().err
     assert not Path("case.safetensors").exists()
+
+
+def test_a_cbtable_is_a_recipe():
+    options = "rope.cbtable --target wormhole --reader-tile-bytes 2048"
+    assert golden(f"--recipe {options}").recipe == golden(f"--cbtable {options}").recipe
+    assert lp.get_recipe("rope.cbtable") == lp.read_cbtable("rope.cbtable")

@@ -49,7 +49,7 @@ def rope(
     output: Annotated[Path, typer.Option("--output", "-o", help="The golden file to write.")],
     cbtable: Annotated[Path | None, typer.Option(help="The .cbtable of a Tensix kernel.")] = None,
     recipe: Annotated[
-        str | None, typer.Option(help="A name (default: rope-float32) or a .toml file.")
+        str | None, typer.Option(help="A name (default: rope-float32), a .toml file or a .cbtable.")
     ] = None,
     target: Annotated[
         str | None, typer.Option(help="With --cbtable: blackhole (default) or wormhole.")
@@ -82,11 +82,15 @@ def rope(
         if x is not None and name not in _NOT_OF_THE_PROBLEM
     }
     spelled = " ".join(f"{_flag(name)} {x}" for name, x in options.items())
+    if cbtable is None and recipe is not None and recipe.lower().endswith(".cbtable"):
+        cbtable, recipe = Path(recipe), None
     if cbtable is None:
         _refuse(context.params, ("reader_tile_bytes", "writer_tile_bytes"), "needs --cbtable")
         chosen = _named_recipe(recipe, target)
     else:
-        _refuse(context.params, ("recipe",), "cannot be combined with --cbtable, which is a recipe itself")
+        _refuse(
+            {"recipe": recipe}, ("recipe",), "cannot be combined with --cbtable, which is a recipe itself"
+        )
         reader = _tile_sizes(reader_tile_bytes)
         chosen = read_cbtable(
             cbtable, target or "blackhole", reader_tile_bytes=reader, writer_tile_bytes=writer_tile_bytes
@@ -105,7 +109,7 @@ def rope(
     if chosen.arithmetic == "tensix":
         say(f"  settings  {describe_mode(chosen.rule)}")
     if chosen.buffers:
-        say("")
+        say(f"  confirmed {chosen.confirmed}", "")
         rows = (
             (b.index, ROLES.get(b.index, "not used"), b.format, f"{b.tile_rows}x{b.tile_cols}", b.tile_bytes)
             for b in chosen.buffers

@@ -68,7 +68,8 @@ def _described(what: str, text: object, *other_choices: str) -> Recipe:
     for library in map(_library, KINDS) if isinstance(text, str) else ():
         found: Recipe | None = library.RECIPES.get(text)
         if found is None and hasattr(library, "recipe_from_text"):
-            found = library.recipe_from_text(text)
+            # A name comes before a file that happens to have it.
+            found = named_recipes().get(str(text)) or library.recipe_from_text(text)
         if found is not None:
             return found
     raise unknown(what, text, [*named_recipes(), "for a GEMM a target or a CK kernel's name", *other_choices])

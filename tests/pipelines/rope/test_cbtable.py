@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 import lpemu as lp
+from lpemu.problems.generate_rope import random_rope
 
 CLEAN = "math_fidelity 3\napprox 0\ndst_accum_mode 1\n" + "".join(
     f"cb {index} Float16_b 32 32 16 4\n" for index in (0, 1, 2, 3, 4, 5, 16)
@@ -64,6 +65,7 @@ def test_tables_as_people_save_them(read, text):
     [
         ("Math_Fidelity 4", "did you mean 'math_fidelity'"),
         ("math_fidelity 1", "must be 0 \\(LoFi\\), 2, 3 or 4"),
+        ("math_fidelity HiFi4", "2, 3 or 4 \\(HiFi2 to HiFi4\\), as a number"),
         ("math_fidelity", "takes one value"),
         ("approx 0 1", "takes one value"),
         ("approx 1.0", "whole number"),
@@ -124,3 +126,11 @@ def test_a_stated_tile_size_must_agree(read):
 def test_the_target_is_a_chip(read, target, message):
     with pytest.raises(ValueError, match=message):
         read(CLEAN, target=target)
+
+
+@pytest.mark.parametrize(("geometry", "size"), [("16 32 16 2", 1024), ("32 32 16 2", 2048)])
+def test_tiles_that_the_simulator_did_not_run_are_assumed(read, geometry, size):
+    recipe = read(CLEAN.replace("32 32 16 4", geometry, 1))
+    assert recipe.buffers[0].tile_bytes == size and "cb 0 on line 4" in recipe.confirmed
+    assert lp.emulate(random_rope(tokens=2), recipe).evidence == "assumed"
+    assert read(f"{CLEAN}cb 7 Float16_b {geometry}").evidence == "simulator"

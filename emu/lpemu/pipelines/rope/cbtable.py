@@ -54,13 +54,19 @@ def read_cbtable(
     fidelity: Any = settings["math_fidelity"]
     rule = tensix_rule(chip, fidelity, 32 if settings["dst_accum_mode"] else 16)
     simulated = all(buffer.format == "Float16_b" for buffer in buffers if buffer.index in ROLES)
+    reshaped = [
+        f"cb {buffer.index} on line {line}"
+        for buffer, line in lines.items()
+        if buffer.index in ROLES and buffer != Buffer(buffer.index, buffer.format)
+    ]
+    unconfirmed = f"only for whole 32x32 tiles of four faces, which {next(iter(reshaped), '')} does not have"
     with _located(file):
         return RopeRecipe(
             name=file.name,
             target=chip,
             description=f"The Tensix kernel at {describe_mode(rule)}",
-            evidence="simulator" if simulated else "assumed",
-            confirmed=ON_THE_SIMULATOR,
+            evidence="simulator" if simulated and not reshaped else "assumed",
+            confirmed=unconfirmed if reshaped else ON_THE_SIMULATOR,
             arithmetic="tensix",
             fidelity=rule.fidelity,
             dst_bits=rule.dst_bits,
@@ -118,10 +124,12 @@ def _setting(name: str, words: list[str]) -> int:
         raise unknown("directive", name[:80], [*_DEFAULT_SETTINGS, "cb"])
     if len(words) != 1:
         raise ValueError(f"{name} takes one value, not {len(words)}")
-    value = _integer(name, words[0])
-    if name == "math_fidelity" and value not in get_args(Fidelity):
-        raise ValueError(f"math_fidelity must be 0 (LoFi), 2, 3 or 4 (HiFi2 to HiFi4), not {value}")
-    return value
+    word = words[0]
+    if name == "math_fidelity" and (word[0].isalpha() or _integer(name, word) not in get_args(Fidelity)):
+        raise ValueError(
+            f"math_fidelity must be 0 (LoFi), 2, 3 or 4 (HiFi2 to HiFi4), as a number, not {word[:80]!r}"
+        )
+    return _integer(name, word)
 
 
 def _buffer(words: list[str]) -> Buffer:
