@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from lpemu.faults.fault import Forms, fault
+from lpemu.faults.fault import Forms, fault, with_output
 from lpemu.faults.output import scaled
 from lpemu.formats.arrays import Array, codes_of
 from lpemu.formats.blocks import Quantized
-from lpemu.formats.convert import encode
+from lpemu.formats.convert import cast, encode, to_float32
+from lpemu.formats.record import FP32
 from lpemu.pipelines.gemm.recipe import GemmRecipe
 from lpemu.pipelines.gemm.run import emulate
 from lpemu.problems.gemm import Gemm
@@ -63,10 +64,10 @@ def _of_codes(problem: Gemm, name: str, change: Callable[[Array], Array]) -> dic
     return {name: change(codes_of(operand)).view(operand.dtype)}
 
 
-def _reindexed(index_of: Callable[[Array], Array]) -> Change:
+def _reindexed(index_of: Callable[[Array], Array], at_the_ends: Literal["clip", "wrap"] = "clip") -> Change:
     def change(scales: Array, axis: int) -> Array | None:
         count = scales.shape[axis]
-        return scales.take(index_of(np.arange(count)), axis, mode="clip") if count > 1 else None
+        return scales.take(index_of(np.arange(count)), axis, mode=at_the_ends) if count > 1 else None
 
     return _of_scales(change)
 
@@ -87,6 +88,10 @@ def _scale_index(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Forms:
     }
     for how, index_of in indices.items():
         yield from _in_each_operand(problem, recipe, _reindexed(index_of), how)
+    for how in ("the next block's", "the previous block's"):
+        yield from _in_each_operand(
+            problem, recipe, _reindexed(indices[how], "wrap"), f"{how}, wrapping round"
+        )
 
 
 @fault(
@@ -169,7 +174,7 @@ def _operand_flavour(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Form
 @fault(
     "k-tail-dropped",
     "The last k are left out of the sum",
-    "a K of more than 16, with values at its end",
+    "a K of more than 1, with values at its end",
     "gemm",
 )
 def _k_tail_dropped(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Forms:
@@ -181,10 +186,20 @@ def _k_tail_dropped(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Forms
             dataclasses.replace(problem, **_of_codes(problem, "a", lambda codes: codes * kept)), recipe
         )
 
-    # The ragged end of a tile, or else the last whole tile.
-    for end in dict.fromkeys((problem.k - 1) // tile * tile for tile in _TILES):
+    # The ragged end of a tile, or else the last whole tile. With a tile of 1, the loop stops at K − 1.
+    for end in dict.fromkeys((problem.k - 1) // tile * tile for tile in (*_TILES, 1)):
         if end:
             yield f"from k = {end} on", cut_at(end)
+
+
+def _summed_in(format: str, interval: int, problem: Gemm) -> Array:
+    """The output of a kernel that scales its operands in software, and rounds its sum at intervals."""
+    a, b = problem.real_values("a"), problem.real_values("b").mT
+    total = np.zeros((), np.float32)
+    for k in range(0, problem.k, interval):
+        part = a[..., k : k + interval] @ b[..., k : k + interval, :]
+        total = to_float32(cast(total + part.astype(np.float32), format))
+    return np.ascontiguousarray(problem.rows_first(total))
 
 
 @fault(
@@ -194,20 +209,26 @@ def _k_tail_dropped(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Forms
     "gemm",
 )
 def _accumulator_16_bit(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Forms:
+    sums = {
+        f"{format}, after every {interval} k": (format, interval)
+        for format in ("bf16", "fp16")
+        for interval in (16, 32, 64, 128)
+        if interval < problem.k
+    }
+
     def changes() -> Iterator[tuple[str, dict[str, Any]]]:
-        for format in ("bf16", "fp16"):
-            for interval in (16, 32, 64, 128):
-                if interval < problem.k:
-                    yield (
-                        f"{format}, after every {interval} k",
-                        {"total_format": format, "promote_every": interval},
-                    )
+        for label, (format, interval) in sums.items():
+            yield label, {"total_format": format, "promote_every": interval}
         yield "the instruction with an fp16 accumulator", {"accumulator": "fp16"}
 
     for label, change in changes():
         # Not every interval suits the scale blocks, and not every target has that instruction.
         with contextlib.suppress(ValueError):
             yield label, emulate(problem, recipe.replace(**change))
+    if problem.descales != "none":
+        for label, (format, interval) in sums.items():
+            total = _summed_in(format, interval, problem)
+            yield f"{label}, with the scales applied first", with_output(problem, recipe, correct, total)
 
 
 @fault(
@@ -218,6 +239,18 @@ def _accumulator_16_bit(problem: Gemm, recipe: GemmRecipe, correct: Result) -> F
 )
 def _promotion_skipped(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Result | None:
     return emulate(problem, recipe.replace(promote_every=0)) if recipe.promote_every else None
+
+
+@fault(
+    "output-not-truncated",
+    "The output is rounded to nearest, where the recipe truncates it",
+    "a recipe that truncates, and an output narrower than fp32",
+    "gemm",
+)
+def _output_not_truncated(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Result | None:
+    if recipe.out_rounding != "toward_zero" or problem.out_format == FP32 or correct.unrounded is None:
+        return None
+    return with_output(problem, recipe, correct, correct.unrounded, "nearest_even")
 
 
 FAULTS = (
@@ -231,4 +264,5 @@ FAULTS = (
     _k_tail_dropped,
     _accumulator_16_bit,
     _promotion_skipped,
+    _output_not_truncated,
 )
