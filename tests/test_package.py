@@ -49,3 +49,8 @@ def test_a_closed_pipe_is_not_taken_for_a_verdict(command):
     run = subprocess.run([sys.executable, "-m", "lpemu", command], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (run.returncode, run.stderr) == (141, b"")
+
+
+def test_what_is_no_problem_is_told_all_that_check_takes():
+    with pytest.raises(TypeError, match=r"Attention, a Gemm or a Rope .*tiles\.Transfer.*not int"):
+        lp.check(1, 1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -165,3 +166,11 @@ def test_a_target_file_or_record_is_a_recipe(lpemu, evidence):
 
 def test_an_assumed_unit_is_not_called_measured(lpemu):
     assert "no silicon data backs" in lpemu(f"golden gemm {BF16_CASE} -o case").out
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "mxfp6", "MXFP8", "nvfp4"])
+def test_a_block_scheme_given_as_a_format_gets_options_that_work(lpemu, refused, scheme):
+    hint = re.search(r"--format \w+ --scales \w+", refused(f"golden gemm --format {scheme} -o case"))[0]
+    assert lpemu(f"golden gemm {SMALL} {hint} -o case").status == 0
+    operand = lp.load("case").problem.a
+    assert (operand.format.bits, operand.block) == (int(scheme[-1]), 16 if scheme == "nvfp4" else 32)

@@ -9,7 +9,10 @@ KINDS = ("attention", "gemm", "rope")
 def kind_of(problem: object) -> str:
     kind = getattr(problem, "kind", None)
     if not isinstance(kind, str) or kind not in KINDS:
-        raise TypeError(f"problem must be an Attention, a Gemm or a Rope, not {type(problem).__name__}")
+        raise TypeError(
+            "problem must be an Attention, a Gemm or a Rope (check and explain also take a tiles.Transfer), "
+            f"not {type(problem).__name__}"
+        )
     return kind
 
 

@@ -134,6 +134,13 @@ DTYPE_NAMES = {
     FP32: "float32",
 }
 ALIASES = {"e4m3": E4M3FN, "e5m3": UE5M3} | {name: format for format, name in DTYPE_NAMES.items()}
+# Names that users give as formats: each scheme's elements and scales.
+_BLOCK_SCHEMES = {
+    "mxfp4": ("e2m1", "mx"),
+    "mxfp6": ("e2m3", "mx"),
+    "mxfp8": ("e4m3fn", "mx"),
+    "nvfp4": ("e2m1", "nvfp4"),
+}
 
 FormatLike: TypeAlias = Format | str
 
@@ -141,6 +148,12 @@ FormatLike: TypeAlias = Format | str
 def get_format(format: FormatLike, what: str = "format") -> Format:
     if isinstance(format, Format):
         return format
+    if isinstance(format, str) and format.lower() in _BLOCK_SCHEMES:
+        elements, scales = _BLOCK_SCHEMES[format.lower()]
+        raise ValueError(
+            f"{what} {format!r} is {elements} with block scales; give --format {elements} --scales {scales} "
+            f"(--quantize for your own inputs{', --descales for attention' * (scales == 'mx')}), or use lp.quantize"
+        )
     return (
         ALIASES[format] if isinstance(format, str) and format in ALIASES else look_up(what, format, FORMATS)
     )
