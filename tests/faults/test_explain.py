@@ -17,8 +17,10 @@ SPECIAL_CASES = {
     "v-descale-truncated": {"descales": "ph"},
     "sink-underweighted": {"kv_block": 128},
     "stride-in-elements": {"format": "bf16"},
+    "output-not-truncated": {"format": "bf16"},
     "p-clipped": {"sink": False, "mask": None},
 }
+SPECIAL_RECIPES = {"sink-underweighted": "ck-gfx950", "output-not-truncated": "ck-gfx942"}
 
 
 def case(**changes):
@@ -27,10 +29,7 @@ def case(**changes):
 
 @pytest.mark.parametrize("fault", catalogue.faults_for("attention"))
 def test_every_fault_is_rejected_and_named(fault):
-    problem, recipe = (
-        case(**SPECIAL_CASES.get(fault, {})),
-        "ck-gfx950" if fault == "sink-underweighted" else RECIPE,
-    )
+    problem, recipe = case(**SPECIAL_CASES.get(fault, {})), SPECIAL_RECIPES.get(fault, RECIPE)
     wrong = lp.inject(problem, recipe, fault)
     explanation = lp.explain(problem, wrong.out, recipe, wrong.lse)
     assert explanation.verdict.status == "fail"

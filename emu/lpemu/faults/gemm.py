@@ -12,7 +12,6 @@ from lpemu.faults.output import scaled
 from lpemu.formats.arrays import Array, codes_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import cast, encode, to_float32
-from lpemu.formats.record import FP32
 from lpemu.pipelines.gemm.recipe import GemmRecipe
 from lpemu.pipelines.gemm.run import emulate
 from lpemu.problems.gemm import Gemm
@@ -241,18 +240,6 @@ def _promotion_skipped(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Re
     return emulate(problem, recipe.replace(promote_every=0)) if recipe.promote_every else None
 
 
-@fault(
-    "output-not-truncated",
-    "The output is rounded to nearest, where the recipe truncates it",
-    "a recipe that truncates, and an output narrower than fp32",
-    "gemm",
-)
-def _output_not_truncated(problem: Gemm, recipe: GemmRecipe, correct: Result) -> Result | None:
-    if recipe.out_rounding != "toward_zero" or problem.out_format == FP32 or correct.unrounded is None:
-        return None
-    return with_output(problem, recipe, correct, correct.unrounded, "nearest_even")
-
-
 FAULTS = (
     _scale_index,
     _scale_byte_order,
@@ -264,5 +251,4 @@ FAULTS = (
     _k_tail_dropped,
     _accumulator_16_bit,
     _promotion_skipped,
-    _output_not_truncated,
 )

@@ -31,6 +31,19 @@ def _output_truncated(problem: Any, recipe: Any, correct: Result) -> Result | No
     return with_output(problem, recipe, correct, correct.unrounded, "toward_zero")
 
 
+@fault(
+    "output-not-truncated",
+    "The output is rounded to nearest, where the recipe truncates it",
+    "a recipe that truncates, and an output narrower than fp32",
+    *KINDS,
+)
+def _output_not_truncated(problem: Any, recipe: Any, correct: Result) -> Result | None:
+    truncates = getattr(recipe, "out_rounding", None) == "toward_zero"
+    if not truncates or problem.out_format == FP32 or correct.unrounded is None:
+        return None
+    return with_output(problem, recipe, correct, correct.unrounded, "nearest_even")
+
+
 @fault("sign-flipped", "The whole output is negated", _VISIBLE, *KINDS)
 def _sign_flipped(problem: Any, recipe: Any, correct: Result) -> Result:
     return scaled(problem, recipe, correct, -1)
@@ -46,4 +59,4 @@ def _gain(problem: Any, recipe: Any, correct: Result) -> Result:
     return scaled(problem, recipe, correct, _GAIN)
 
 
-FAULTS = (_output_truncated, _sign_flipped, _zeros, _gain)
+FAULTS = (_output_truncated, _output_not_truncated, _sign_flipped, _zeros, _gain)
