@@ -35,11 +35,11 @@ def _output_truncated(problem: Any, recipe: Any, correct: Result) -> Result | No
     "output-not-truncated",
     "The output is rounded to nearest, where the recipe truncates it",
     "a recipe that truncates, and an output narrower than fp32",
-    *KINDS,
+    "attention",
+    "gemm",
 )
 def _output_not_truncated(problem: Any, recipe: Any, correct: Result) -> Result | None:
-    truncates = getattr(recipe, "out_rounding", None) == "toward_zero"
-    if not truncates or problem.out_format == FP32 or correct.unrounded is None:
+    if recipe.out_rounding != "toward_zero" or problem.out_format == FP32 or correct.unrounded is None:
         return None
     return with_output(problem, recipe, correct, correct.unrounded, "nearest_even")
 
