@@ -12,10 +12,11 @@ from lpemu.truth.attention import real_values
 
 RECIPE = "ck-gfx1250"
 _PEAK_MEMORY = """
-import resource, sys, lpemu as lp
+import sys, lpemu as lp
+from benchmarks.timing import peak_megabytes
 problem = lp.random_attention(batch=1, heads=1, queries=int(sys.argv[1]))
 lp.emulate(problem, "ck-gfx1250"), lp.truth(problem)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+print(round(peak_megabytes()))
 """
 
 
@@ -53,7 +54,7 @@ def two_threads(work: str, job) -> Row:
     )
 
 
-def peak_megabytes(length: int) -> int:
+def megabytes_at(length: int) -> int:
     return int(
         subprocess.run(
             [sys.executable, "-c", _PEAK_MEMORY, str(length)], capture_output=True, check=True
@@ -62,7 +63,13 @@ def peak_megabytes(length: int) -> int:
 
 
 def check_rows() -> Iterator[Row]:
-    for shape in ((1, 1, 2048, 2048), (16, 16, 512, 512), (16, 16, 99, 256)):
+    for shape in (
+        (1, 1, 2048, 2048),
+        (16, 16, 512, 512),
+        (16, 16, 99, 256),
+        (16, 16, 128, 128),
+        (16, 16, 33, 97),
+    ):
         problem = case(*shape)
         out = lp.emulate(problem, RECIPE).out
         for recipe in (RECIPE, None):
@@ -90,7 +97,7 @@ def rows() -> Iterator[Row]:
     yield two_threads("that attention", emulation(square))
     short, long = emulation(case(1, 1, 1024, 2048)), emulation(case(1, 1, 1024, 20480))
     yield slowdown("ten times the keys", long, "2,048 keys", short, 11)
-    small, large = peak_megabytes(16384), peak_megabytes(32768)
+    small, large = megabytes_at(16384), megabytes_at(32768)
     detail = f"{large} MB against {small} MB, for the whole process"
     yield Row("memory, emulation and truth, 32,768²", large / small, 2, "that at 16,384²", False, detail)
     tiny = emulation(case(1, 1, 33, 97))

@@ -1,5 +1,6 @@
 """How long commands take to start, and how long the first run compiles."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -27,6 +28,8 @@ def seconds(*command: object, repeats: int = 9, cache: Path | None = None) -> fl
 
 
 def rows() -> Iterator[Row]:
+    # As pip does when it installs a package, numpy included.
+    compileall.compile_dir(Path(lp.__file__).parent, quiet=1)
     numpy = seconds(sys.executable, "-c", "import numpy")
 
     def row(work: str, own: float, target: float, more: str = "") -> Row:

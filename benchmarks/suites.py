@@ -1,7 +1,6 @@
 """Time per case and peak memory of a suite of 1,200 cases, against one of 120."""
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -9,7 +8,7 @@ import time
 from pathlib import Path
 
 import lpemu as lp
-from benchmarks.timing import Row
+from benchmarks.timing import Row, peak_megabytes
 
 _USUAL, _MANY = 120, 1200
 _FLAT = 1.25
@@ -30,7 +29,7 @@ def _measure(cases: int, folder: Path) -> dict[str, tuple[float, float]]:
     def measured(step) -> tuple[float, float]:
         start = time.process_time()
         assert step()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        peak = peak_megabytes()
         return 1000 * (time.process_time() - start) / cases, peak
 
     writing = measured(lambda: lp.write_suite(suite, golden).written == cases)

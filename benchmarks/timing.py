@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import lpemu as lp
 
@@ -78,3 +79,9 @@ def unmeasured(work: str, peer: str, target: float) -> Row:
 
 def _both(own: float, other: float) -> str:
     return f"{own * 1e3:,.1f} ms against {other * 1e3:,.1f} ms"
+
+
+def peak_megabytes() -> float:
+    """This process's peak resident memory, on Linux. `getrusage` would count its parent's too."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024

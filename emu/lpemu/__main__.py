@@ -1,5 +1,5 @@
 import sys
 
-from lpemu.cli.main import main
+from lpemu.cli.main import console
 
-sys.exit(main())
+sys.exit(console())

@@ -1,5 +1,6 @@
 """The `lpemu` command. Each subcommand lives in a module of its own, imported only when it is run."""
 
+import gc
 import importlib
 import io
 import os
@@ -34,6 +35,7 @@ COMMANDS = {
 _GOLDEN_COMMANDS = {kind: f"See `lpemu golden {kind} --help`." for kind in KINDS}
 # What a shell reports for SIGINT and SIGPIPE. Neither may be taken for a verdict.
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
+_ALLOCATIONS_PER_COLLECTION = 100_000
 
 
 def _print_help(program: str, summary: str, commands: dict[str, str]) -> None:
@@ -100,3 +102,11 @@ def main(arguments: list[str] | None = None) -> int:
         return _INTERRUPTED
     print(f"lpemu: error: {printable(message)}", file=sys.stderr)
     return BAD_INPUT
+
+
+def console() -> int:
+    """The installed command. Importing leaves little garbage, and looking for it takes a tenth of a small check."""
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    status = main()
+    gc.freeze()
+    return status

@@ -21,20 +21,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "lpemu"
 
 
-def _source_path(module: str) -> Path:
-    return _SOURCE_ROOT.joinpath(*module.split(".")).with_suffix(".py")
+@functools.cache
+def _source_path(module: str) -> str | None:
+    path = os.path.join(_SOURCE_ROOT, *module.split(".")) + ".py"
+    return path if os.path.isfile(path) else None
 
 
 @functools.cache
 def _source(module: str) -> tuple[str, tuple[str, ...]]:
     """The text of a module, and the package's modules that it imports."""
-    text = _source_path(module).read_text(encoding="utf-8")
+    text = Path(_source_path(module) or module).read_text(encoding="utf-8")
     named = [
         candidate
         for origin, names in _IMPORT.findall(text)
         for candidate in (origin, *(f"{origin}.{name}" for name in re.findall(r"\b[a-z_0-9]+\b", names)))
     ]
-    return text, tuple(name for name in named if _source_path(name).is_file())
+    return text, tuple(name for name in named if _source_path(name))
 
 
 def cache_key(module: str, label: str) -> str:

@@ -10,6 +10,7 @@ from lpemu.formats.arrays import Array
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.codec import codec_for
 from lpemu.formats.record import FORMATS, FP32, Format
+from lpemu.native.cpu import LANES
 from lpemu.pipelines.attention.plan import Plan, make_plan, p_format
 from lpemu.pipelines.attention.recipe import AttentionRecipe
 from lpemu.pipelines.attention.run import run_plan
@@ -142,7 +143,9 @@ def _witness(plan: Plan) -> Witness:
         """Every fourth row of a few tiles, or more of a short tile."""
         if first // row_tile % tile_step and count == row_tile:
             return range(0)
-        return range(first, first + count, max(1, min(_WITNESS_STEP, count // _LEAST_WITNESS_ROWS)))
+        rows = range(first, first + count, max(1, min(_WITNESS_STEP, count // _LEAST_WITNESS_ROWS)))
+        # A few rows more would cost a whole vector.
+        return rows[: len(rows) // LANES * LANES or None]
 
     result = run_plan(dataclasses.replace(plan, units=Units(*map(coarsest_unit, plan.units))), choose_rows)
     assert result.unrounded is not None

@@ -310,13 +310,15 @@ def _weigh(job: LimitJob, view: TileView, panel: int, v_rms: float) -> None:
     # Errors that agree in sign, as when P underflows, act on the mean of V.
     per_key = amplitude * to_units / count
     lost = fma(live, model.floor_step, model.stray_floor) * to_units
+    by_sign = full(0, f32, 1)
     for column in range(view.v_rows):
         place = (panel * view.v_rows + column) * LANES
         floor = lost * minimum(heaviest * job.column_sizes[column], top_term)
         store(job.floors, place, load(job.floors, place) + floor)
-        agreement = abs(job.column_sums[column]) / (count * job.column_sizes[column] + _TINY)
-        _add(job, panel, FLOOR_BY_SIGN, floor * abs(load(job.directions, place)) * agreement)
+        agreement = abs(job.column_sums[column]) / (f32(count) * job.column_sizes[column] + f32(_TINY))
+        by_sign = fma(floor * agreement, abs(load(job.directions, place)), by_sign)
         store(job.shared, place, fma(per_key, abs(job.column_sums[column]), load(job.shared, place)))
+    _add(job, panel, FLOOR_BY_SIGN, by_sign)
 
 
 @compiled
@@ -328,6 +330,7 @@ def _end(job: LimitJob, view: TileView) -> None:
         spread = sqrt(_sum(job, panel, AMPLITUDE_SQUARED))
         norm, shrink = per_lane(job.norms, work.lane_rows, panel), abs(_sum(job, panel, SHRINK))
         shrink += _sum(job, panel, LIVE_KEYS) * (model.shrink_step * math.sqrt(job.v_dim) / 16)
+        floors = along = noise = full(0, f32, 1)
         for column in range(job.v_dim):
             place = (panel * view.v_rows + column) * LANES
             direction, floor, variance = (
@@ -347,9 +350,10 @@ def _end(job: LimitJob, view: TileView) -> None:
                 place,
                 fma(limit * _HEADROOM, norm, model.flushed_weight * job.v_norms[view.tile.kv_row]),
             )
-            _add(job, panel, FLOOR_BIAS, floor * (1 / math.sqrt(job.v_dim)))
-            _add(job, panel, FLOOR_GAIN, floor * direction)
-            _add(job, panel, NOISE, variance)
+            floors, along, noise = floors + floor, fma(floor, direction, along), noise + variance
+        _add(job, panel, FLOOR_BIAS, floors * (1 / math.sqrt(job.v_dim)))
+        _add(job, panel, FLOOR_GAIN, along)
+        _add(job, panel, NOISE, noise)
     for lane in range(view.tile.lane_count):
         row, panel, within = work.lane_rows[lane], lane // LANES, lane % LANES
         for column in range(job.v_dim):

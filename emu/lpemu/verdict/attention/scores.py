@@ -42,18 +42,16 @@ def score_errors(problem: Attention, units: list[Unit]) -> ScoreErrors:
     if not units:
         return ScoreErrors(channels, coarse, fine)
     group, keys = problem.heads // problem.kv_heads, _sample(problem, 1, _KEYS_FOR_CHANNELS)
-    typical = np.abs(to_float32(keys)).mean(axis=2)
+    key_values = to_float32(keys)
+    typical = np.full(_KEYS_FOR_CHANNELS, 1 / _KEYS_FOR_CHANNELS, np.float32) @ np.abs(key_values)
     channels = np.fmax(typical / typical.mean(axis=-1, keepdims=True), np.float32(_LEAST_CHANNEL))
     q, k = _sample(problem, 0, _QUERIES), keys[:, :, :: _KEYS_FOR_CHANNELS // _KEYS]
     # The query heads of one KV head stand side by side.
     q = q.reshape(*k.shape[:2], group * _QUERIES, -1)
-    wide_q, wide_k, kappa = (
-        to_float32(q).astype(np.float64),
-        to_float32(k).astype(np.float64),
-        channels[:, :, None],
-    )
-    exact = wide_k @ wide_q.mT
-    sizes = np.abs(wide_k / kappa).max(axis=-1)[..., None] * np.abs(wide_q * kappa).max(axis=-1)[..., None, :]
+    q_values, k_values = to_float32(q), key_values[:, :, :: _KEYS_FOR_CHANNELS // _KEYS]
+    exact = k_values.astype(np.float64) @ q_values.astype(np.float64).mT
+    key_sizes = np.abs(k_values / channels[:, :, None]).max(axis=-1, keepdims=True)
+    sizes = key_sizes * np.abs(q_values * channels[:, :, None]).max(axis=-1)[..., None, :].astype(np.float64)
     for unit in units:
         scores = multiply(unit, Operand(k, format_of(k)), Operand(q.mT, format_of(q)))
         by_query = np.fmax.reduce(np.abs(scores - exact) / sizes, axis=2)
@@ -73,4 +71,4 @@ def _sample(problem: Attention, which: int, count: int) -> Array:
         live[batch].append(np.arange(spans[which].start, spans[which].start + spans[which].length))
     rows = [np.concatenate(parts) for parts in live]
     picks = [part[np.arange(count) * len(part) // count] if len(part) else [0] * count for part in rows]
-    return np.stack([entry[:, pick] for entry, pick in zip(codes, picks, strict=True)])
+    return np.stack([entry.take(pick, axis=1) for entry, pick in zip(codes, picks, strict=True)])
