@@ -34,11 +34,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 class TerminalListener(Listener):
-    """Reports on stderr once work has lasted a second: a bar on a terminal, and occasional lines in a log."""
+    """Reports on stderr once a task has lasted a second: a bar on a terminal, and occasional lines in a log."""
 
     def __init__(self) -> None:
         self._said: set[str] = set()
-        self._next_report = time.monotonic() + _QUIET_SECONDS
+        self._next_report = 0.0
         self._bar: Any = None
         self._task = ""
 
@@ -57,6 +57,8 @@ class TerminalListener(Listener):
         # Work that runs inside the task on show, such as one case of a suite, is not shown.
         if self._task and task != self._task:
             return
+        if not self._task:
+            self._next_report = max(self._next_report, time.monotonic() + _QUIET_SECONDS)
         self._task = task if done < total else ""
         if done >= total:
             self._close_bar()
