@@ -39,6 +39,8 @@ _EXPORTS = {
     "pipelines.attention.trace": "trace",
     "verdict.check": "check",
     "verdict.verdict": "Verdict",
+    "verdict.shortcuts": "SHORTCUTS",
+    "faults.assertion": "assert_ok",
     "verdict.budget": "budget",
     "verdict.budget_record": "Budget Budgets",
     "faults.explain": "explain",

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import lpemu as lp
+from lpemu.targets.record import Unit
+from lpemu.targets.rules import AlignedSum, LateC
 from lpemu.verdict.judge import Judge
-from lpemu.verdict.witnesses import coarsest_target
 
 RANDOM = np.random.default_rng(2)
 DATA = {
@@ -15,7 +16,7 @@ DATA = {
     "heavy-tailed": lambda shape: RANDOM.standard_t(2, shape).clip(-200, 200),
     "subnormal": lambda shape: RANDOM.normal(size=shape) * 2.0 ** RANDOM.integers(-12, -4, shape),
 }
-FLOORING = coarsest_target(lp.get_target("gfx1250"))
+FLOORING = lp.Target("flooring", (Unit(("e4m3fn",), AlignedSum(128, 11, "down", "nearest_even", late_c=LateC(c_bits=26))),))
 SOUND = {
     "fp16": [
         *map(lp.get_recipe, ("sm70", "sm90", "gfx942", "gfx1201", "gfx1250")),

@@ -25,6 +25,7 @@ def check(
         bool, typer.Option("--exact", help="Fail unless the output has the golden bits.")
     ] = False,
     no_recipe: shared.NoRecipe = False,
+    allow: shared.Allow = None,
     criteria: Annotated[str, typer.Option(help="derived, or CK's own: ck or ck-legacy.")] = "derived",
     json: shared.Json = False,
     report: shared.Report = None,
@@ -43,7 +44,7 @@ def check(
     scheduler: shared.Scheduler = None,
 ) -> int:
     """Judge a kernel's output against a golden file, or a folder of outputs against a suite."""
-    options = CheckOptions(tensor, format, pitch, big_endian, exact, not no_recipe, criteria)
+    options = CheckOptions(tensor, format, pitch, big_endian, exact, not no_recipe, criteria, allow or ())
     for destination in (report, junit, json_file):
         check_destination(destination, golden, golden / "manifest.json", output, lse)
     if (

@@ -22,6 +22,7 @@ def explain(
     output: Annotated[Path, typer.Argument(help="The kernel's output.")],
     lse: shared.Lse = None,
     no_recipe: shared.NoRecipe = False,
+    allow: shared.Allow = None,
     json: shared.Json = False,
     report: shared.Report = None,
     faults: shared.Faults = None,
@@ -32,7 +33,7 @@ def explain(
 ) -> int:
     """Name the fault that accounts for a wrong output. The exit code is the verdict's."""
     check_destination(report, golden, output, lse, *faults or ())
-    options = CheckOptions(tensor, format, pitch, big_endian, use_recipe=not no_recipe)
+    options = CheckOptions(tensor, format, pitch, big_endian, use_recipe=not no_recipe, allow=allow or ())
     case = load(golden)
     given = read_submission(case, output, lse, options)
     run_fault_files(faults)
@@ -45,7 +46,7 @@ def explain(
 
 def explained(golden: Golden, given: Submission, options: CheckOptions) -> Explanation:
     explanation = explain_output(
-        golden.problem, given.out, golden.recipe if options.use_recipe else None, given.lse
+        golden.problem, given.out, golden.recipe if options.use_recipe else None, given.lse, options.allow
     )
     explanation.verdict = given.qualified(explanation.verdict)
     explanation.notes += given.remarks(explanation.verdict)

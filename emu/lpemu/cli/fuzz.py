@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lpemu.base.checks import look_up, unknown
+from lpemu.cli.options import Allow
 from lpemu.cli.terminal import EXIT_CODES, printable
 from lpemu.native.cache import cache_folder
 
@@ -77,6 +78,7 @@ def _replay_command(name: str, options: dict[str, Any]) -> str:
     words = ["lpemu", "fuzz", name, *["--exact"] * options["exact"]]
     for option in ("backend", "arch", "inject", "recipe", "device"):
         words += [f"--{option}", options[option]] if options[option] else []
+    words += [word for name in options["allow"] or () for word in ("--allow", name)]
     words += ["--timeout", f"{options['timeout']:g}"] if options["timeout"] != _TIMEOUT_SECONDS else []
     return f"{shlex.join(words)} --replay "
 
@@ -103,7 +105,7 @@ def _run(name: str, options: dict[str, Any]) -> "Report":
 
     effort = options["examples"], options["seed"], options["shrink_seconds"]
     if name == "convert":
-        _refuse(options, "convert", "recipe", "limit", "replay")
+        _refuse(options, "convert", "recipe", "limit", "replay", "allow")
         kernel = _shipped_kernel(name, options)
         judge = functools.partial(convert.judge_conversion, kernel)
         return search(str(kernel), judge, convert.conversions(kernel), *effort)
@@ -115,6 +117,7 @@ def _run(name: str, options: dict[str, Any]) -> "Report":
         comparison = {"recipe": options["recipe"]}
     if options["exact"]:
         comparison["exact"] = True
+    comparison["allow"] = options["allow"] or ()
     fuzzer = Fuzzer(kernel, **comparison, failures=options["output"], replay=_replay_command(name, options))
     return fuzzer.rerun(options["replay"]) if options["replay"] else fuzzer.run(limits.problems(), *effort)
 
@@ -133,6 +136,7 @@ def fuzz(
     device: Annotated[str | None, typer.Option(help="Hand a function torch tensors on this device.")] = None,
     recipe: Annotated[str | None, typer.Option(help="The kernel's recipe: a name or a .toml file.")] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Demand the recipe's bits on any target.")] = False,
+    allow: Allow = None,
     limit: Annotated[list[str] | None, typer.Option(help=_LIMIT_HELP)] = None,
     examples: Annotated[int, typer.Option(help="How many cases to run.")] = 100,
     seed: Annotated[int, typer.Option(help="Another seed gives other cases.")] = 0,

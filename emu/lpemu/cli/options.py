@@ -19,7 +19,11 @@ Lse = Annotated[Path | None, typer.Option("--lse", help="The kernel's LSE, in an
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Report = Annotated[Path | None, typer.Option("--report", help="Write a self-contained HTML page.")]
 NoRecipe = Annotated[
-    bool, typer.Option("--no-recipe", help="Judge against the truth, allowing any sound kernel.")
+    bool, typer.Option("--no-recipe", help="Judge against the truth, not the golden file's recipe.")
+]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option("--allow", metavar="SHORTCUT", help="Accept a shortcut at any cost. May be repeated."),
 ]
 Tensor = Annotated[
     str | None, typer.Option("--tensor", help="The output's name, in a file of several tensors.")

@@ -17,7 +17,7 @@ from lpemu.files.safetensors_file import tag_for
 from lpemu.formats.arrays import Array
 from lpemu.native.float_mode import ieee_mode
 from lpemu.verdict.check import check
-from lpemu.verdict.verdict import BLIND_NOTE, json_safe
+from lpemu.verdict.verdict import json_safe
 
 app = typer.Typer()
 
@@ -43,7 +43,8 @@ def show(
     plain, tensors = case.contents
     described = {name: _described(array) for name, array in tensors.items()}
     rows = [] if brief else coverage(case.problem, case.recipe)
-    blind = None if brief else check(case.problem, case.out, case.recipe).status == "blind"
+    verdict = None if brief else check(case.problem, case.out, case.recipe)
+    blind = None if verdict is None else verdict.status == "blind"
     if json:
         facts = {
             "version": VERSION,
@@ -68,8 +69,8 @@ def show(
             for name, x in described.items()
         ),
     )
-    if blind:
-        say("", f"BLIND: {BLIND_NOTE}")
+    if verdict is not None and blind:
+        say("", repr(verdict).partition("\n")[0])
     if not brief:
         say("", f"This case catches {sum(row.caught for row in rows)} of {len(rows)} faults.", "")
         print_table(

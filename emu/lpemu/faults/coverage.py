@@ -28,11 +28,12 @@ def coverage(problem: Any, recipe: RecipeLike) -> list[Coverage]:
     if recipe is None:
         raise TypeError("coverage needs a recipe to inject the faults into")
     judge, faults, rows = Judge(problem, recipe), faults_for(problem.kind), []
+    assert judge.emulation is not None
     for done, fault in enumerate(faults.values(), 1):
         progress.advance("replaying faults", done - 1, len(faults))
         outcome = "cannot occur"
-        for _, result in fault.forms(problem, judge.recipe, judge.reference):
-            if same_bits(result, judge.reference):
+        for _, result in fault.forms(problem, judge.recipe, judge.emulation):
+            if same_bits(result, judge.emulation):
                 outcome = "no effect"
                 continue
             outcome = "too small"

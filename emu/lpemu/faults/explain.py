@@ -1,7 +1,7 @@
 """Replays the catalogue of faults, and ranks them by how much of an output's error each accounts for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,17 @@ from lpemu.faults.output import scaled
 from lpemu.faults.shape import error_shape, relative_errors
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import to_float32
+from lpemu.formats.devices import device_of
 from lpemu.native.float_mode import ieee_mode
 from lpemu.pipelines.emulate import emulate
 from lpemu.pipelines.recipes import RecipeLike
 from lpemu.problems.result import Result
+from lpemu.verdict import constants
+from lpemu.verdict.check import refuse_unused
 from lpemu.verdict.judge import Judge
 from lpemu.verdict.outputs import output_values
+from lpemu.verdict.prediction import finite
+from lpemu.verdict.shortcuts import allowed_shortcuts
 from lpemu.verdict.verdict import Verdict
 
 # A fault fits if it leaves this little of the error; or if it removes a fair share, at about its own
@@ -56,16 +61,17 @@ class _Observation:
         errors = np.clip(
             relative_errors(self.values, self.judge.arranged(to_float32(result.out)), self.scales), -4, 4
         )
-        if self.judge.expectation.witness is not None and errors.shape[-1] > 8:
+        if "coarse-accumulator" in self.judge.statement.accepts and errors.shape[-1] > 8:
             # A flooring accumulator lowers whole rows, which must not count for or against a fault.
             errors -= np.clip(errors.mean(axis=-1, keepdims=True), -_FLOOR_BIAS, 0)
         errors *= np.float32(errors.shape[-1] ** -0.5)
         if self.lse is None or result.lse is None:
             return errors
-        return np.concatenate([errors, np.clip(self.lse_errors(result), -4, 4)], axis=-1)
+        return np.concatenate(
+            [errors, np.clip(self.lse_errors(self.judge.lse_values(result.lse)), -4, 4)], axis=-1
+        )
 
-    def lse_errors(self, result: Result) -> Array:
-        replayed = self.judge.lse_values(result.lse)
+    def lse_errors(self, replayed: Array | None) -> Array:
         assert self.lse is not None and replayed is not None
         return relative_errors(self.lse[..., None], replayed[..., None], np.ones_like(self.scales))
 
@@ -91,31 +97,35 @@ def _energy(residual: Array) -> Array:
 
 
 @ieee_mode
-def explain(problem: Any, out: Any, recipe: RecipeLike | None = None, lse: Any = None) -> Explanation:
+def explain(
+    problem: Any, out: Any, recipe: RecipeLike | None = None, lse: Any = None, allow: str | Iterable[str] = ()
+) -> Explanation:
     """The faults that account for the output's error, likeliest first; empty if none fits.
 
     The result is a list that also has `.verdict` and `.shape`, and prints as a report. Without a recipe,
     faults are replayed on a stand-in kernel, and the noise between two sound kernels is allowed for.
     """
+    allowed = allowed_shortcuts(allow)
     if getattr(problem, "kind", None) == "tile":
+        refuse_unused("a tile transfer", recipe=recipe, lse=lse, allow=allowed or None)
         explanation: Explanation = module_for("faults", "tile").explain(problem, out)
         return explanation
-    judge = Judge(problem, recipe)
-    verdict, seen = judge.verdict(out, lse), _Observation(judge, out, lse)
+    judge = Judge(problem, recipe, device_of(out))
+    verdict, seen = judge.verdict(out, lse, allow=allowed), _Observation(judge, out, lse)
     errors = relative_errors(seen.values, judge.golden, seen.scales)
     notes = []
     if [finding.name for finding in verdict.findings if not finding.ok] == ["lse"]:
-        errors = np.broadcast_to(seen.lse_errors(judge.reference), errors.shape)
+        errors = np.broadcast_to(seen.lse_errors(judge.expected_lse), errors.shape)
         notes.append("Only the LSE fails, so the shape is that of its error.")
     # Output rounding turns any other difference into whole steps.
     rounding = problem.out_format.epsilon / 2
-    sound_noise = math.hypot(judge.expectation.sound_spread, rounding)
+    sound_noise = math.hypot(_sound_spread(judge), rounding)
     shape = error_shape(judge.grid, errors, sound_noise if recipe is None else rounding / 4)
     replayed = judge.recipe or module_for("faults", problem.kind).stand_in_recipe(problem)
     if (verdict.exact and verdict.status != "fail") or replayed is None:
         return Explanation([], verdict, shape, errors, notes)
 
-    correct = judge.reference if judge.recipe is not None else emulate(problem, replayed)
+    correct = judge.emulation or emulate(problem, replayed)
     unexplained = seen.residual(correct)
     before = _energy(unexplained)
     if not before.any():
@@ -125,16 +135,25 @@ def explain(problem: Any, out: Any, recipe: RecipeLike | None = None, lse: Any =
     # A fitted gain takes up a part of almost any error, so it is blamed for a part only if that is all that fails.
     for fit in [fit for fit in fitting if fit.fault.name == "gain" and _share(fit, before) < _CLEAR_SHARE]:
         values = output_values(out, "out", correct.out.shape, problem.out_format)
-        if not judge.verdict(values / np.float32(seen.fitted_gain(correct)), lse).ok:
+        if not judge.verdict(values / np.float32(seen.fitted_gain(correct)), lse, allow=allowed).ok:
             fitting = [other for other in fitting if other is not fit]
     suspects = _ranked(fitting, before)
     if verdict.status == "fail" and not (suspects and suspects[0].share >= _CLEAR_SHARE):
-        notes += _hints(judge, out, lse, [] if suspects else fits, before)
+        notes += _hints(judge, verdict, [] if suspects else fits, before)
     if suspects and verdict.status != "fail":
         notes.append(
             "The output is within the limits, but it bears this fault's mark: look into it all the same."
         )
     return Explanation(suspects, verdict, shape, errors, notes)
+
+
+def _sound_spread(judge: Judge) -> float:
+    """The relative distance that two careful kernels keep: that of a half step, where the RMS is a rounding's."""
+    if not len(judge.rows):
+        return 0.0
+    careful = judge.careful
+    squares = finite(careful.expected + careful.drift**2).sum(axis=1) / finite(careful.centre**2).sum(axis=1)
+    return math.sqrt(np.median(finite(squares))) / constants.ROUNDING_RMS / 2
 
 
 def _best_forms(seen: _Observation, recipe: Any, correct: Result, unexplained: Array) -> Iterator[_Fit]:
@@ -203,14 +222,14 @@ def _ranked(fits: list[_Fit], before: Array) -> list[Suspect]:
     ]
 
 
-def _hints(judge: Judge, out: Any, lse: Any, fits: list[_Fit], before: Array) -> list[str]:
+def _hints(judge: Judge, verdict: Verdict, fits: list[_Fit], before: Array) -> list[str]:
     hints = []
     if partial := [fit for fit in fits if _share(fit, before) >= _PARTIAL_SHARE][:3]:
         named = ", ".join(f"{fit.fault.name} ({_share(fit, before):.0%})" for fit in partial)
         hints.append(
             f"These account for only part of the error, so there may be several faults or a new one: {named}."
         )
-    if judge.recipe is not None and Judge(judge.problem, None).verdict(out, lse).ok:
+    if verdict.departs:
         where = (
             "`lpemu recipes` lists others"
             if judge.problem.kind == "rope"

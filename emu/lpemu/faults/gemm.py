@@ -12,12 +12,13 @@ from lpemu.faults.output import scaled
 from lpemu.formats.arrays import Array, codes_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import cast, encode, to_float32
+from lpemu.formats.record import FORMATS
 from lpemu.pipelines.gemm.recipe import GemmRecipe
-from lpemu.pipelines.gemm.run import emulate
+from lpemu.pipelines.gemm.run import emulate, unit_for
 from lpemu.problems.gemm import Gemm
 from lpemu.problems.result import Result
+from lpemu.targets.record import Target, Unit
 from lpemu.targets.rules import FmaChain
-from lpemu.verdict.gemm import recipe_with_rule
 
 _EITHER_OR_BOTH = {"A": "a", "B": "b", "A and B": "ab"}
 _BYTE_ORDERS = {"reversed": (3, 2, 1, 0), "as 0, 2, 1, 3": (0, 2, 1, 3), "all as the first": (0, 0, 0, 0)}
@@ -29,7 +30,20 @@ Change = Callable[[Gemm, str], dict[str, Any] | None]
 
 
 def stand_in_recipe(problem: Gemm) -> GemmRecipe | None:
-    return recipe_with_rule(problem, FmaChain())
+    """One chain on an imagined unit that takes this problem's formats and scales, if any unit could."""
+    scaled = [x for x in (problem.a, problem.b) if isinstance(x, Quantized)]
+    try:
+        unit = Unit(tuple(dict.fromkeys(format.name for format in problem.formats)), FmaChain())
+        if scaled:
+            block = scaled[0].block
+            unit = dataclasses.replace(
+                unit, partial_k=block, scale_block=block, scaling="combined", scale_formats=tuple(FORMATS)
+            )
+        recipe = GemmRecipe(name="one chain", target=Target("any", (unit,))).resolved(problem)
+        unit_for(problem, recipe)
+    except (ValueError, TypeError):
+        return None
+    return recipe
 
 
 def _in_each_operand(problem: Gemm, recipe: GemmRecipe, change: Change, how: str = "") -> Forms:

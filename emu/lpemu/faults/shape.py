@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lpemu.formats.arrays import Array
-from lpemu.verdict.allowance import Grid
+from lpemu.verdict.prediction import Grid
 
 _RANGES_SHOWN, _GROUPS_SHOWN = 6, 4
 # A row counts if its error is well above the noise, or comparable with the worst row's.

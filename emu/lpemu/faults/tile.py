@@ -9,7 +9,7 @@ from lpemu.faults.shape import error_shape
 from lpemu.faults.strides import faulty_transfers, stride_in_elements
 from lpemu.tiles.memory import AccessFault
 from lpemu.tiles.transfer import Transfer, check
-from lpemu.verdict.allowance import Grid
+from lpemu.verdict.prediction import Grid
 from lpemu.verdict.tile import verdict_of
 
 # A suspect must put right this share of the wrong lanes or bytes.

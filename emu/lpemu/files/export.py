@@ -54,9 +54,11 @@ def export(
     files: dict[str, bytes | memoryview] = {}
     entries = {}
     for name, (array, format) in tensors.items():
-        data = files[f"{name}.bin"] = _raw(array, format).data
+        # An expected output must not lie where a harness would write its own.
+        file = f"expected_{name}.bin" if name in plain["expected"] else f"{name}.bin"
+        data = files[file] = _raw(array, format).data
         entries[name] = {
-            "file": f"{name}.bin",
+            "file": file,
             "role": "expected" if name in plain["expected"] else "input",
             "format": format,
             "shape": list(array.shape),
@@ -146,11 +148,18 @@ def _write(folder: Path, files: dict[str, bytes | memoryview]) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def _earlier_export(folder: Path) -> set[str]:
-    """The files in the folder that are still as an export left them."""
+def is_expected_output(path: PathLike) -> bool:
+    """Whether the file is an expected output, still as an export left it."""
+    file = Path(path).resolve()
+    return file.suffix == ".bin" and file.name in _earlier_export(file.parent, "expected")
+
+
+def _earlier_export(folder: Path, role: str | None = None) -> set[str]:
+    """The files in the folder that are still as an export left them: all, or the tensors of one role."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        digests = {Path(entry["file"]).name: entry["sha256"] for entry in manifest["tensors"].values()}
+        entries = [entry for entry in manifest["tensors"].values() if role in (None, entry["role"])]
+        digests = {Path(entry["file"]).name: entry["sha256"] for entry in entries}
         unchanged = {name for name, digest in digests.items() if _holds(folder / name, digest)}
         return unchanged | {MANIFEST, _PLAIN_MANIFEST} if _MARK in manifest else set()
     except (OSError, ValueError, LookupError, TypeError, AttributeError):

@@ -1,10 +1,12 @@
 """What a kernel handed in for a golden file, and the verdict on it."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lpemu.files.golden import Golden
+from lpemu.files.export import is_expected_output
+from lpemu.files.golden import Golden, is_golden
 from lpemu.files.outputs import LSE_NAMES, lse_beside, read_output, tensor_names
 from lpemu.files.stored import PathLike
 from lpemu.formats.arrays import Array, dtype_of
@@ -14,6 +16,7 @@ from lpemu.native.float_mode import ieee_mode
 from lpemu.verdict.check import check
 from lpemu.verdict.judge import Judge
 from lpemu.verdict.outputs import differing
+from lpemu.verdict.shortcuts import allowed_shortcuts
 from lpemu.verdict.verdict import Verdict
 
 
@@ -28,8 +31,12 @@ class CheckOptions:
     exact: bool = False
     use_recipe: bool = True
     criteria: str = "derived"
+    allow: str | Iterable[str] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "allow", allowed_shortcuts(self.allow))
+        if self.allow and self.criteria != "derived":
+            raise ValueError("--allow names shortcuts for lpemu's own check, so it excludes --criteria")
         if self.exact and not (self.use_recipe and self.criteria == "derived"):
             raise ValueError(
                 "--exact compares bits with the recipe's, so it excludes --no-recipe and --criteria"
@@ -56,6 +63,17 @@ def read_submission(
     golden: Golden, path: PathLike, lse_path: PathLike | None, options: CheckOptions
 ) -> Submission:
     """An LSE that lies beside the output in one file is judged too, unless `lse_path` gives another."""
+    for given in filter(None, (path, lse_path)):
+        if is_expected_output(given):
+            raise ValueError(
+                f"{given} is the expected output that `lpemu export` wrote, not a kernel's; "
+                "have the kernel write a file of another name, and give that"
+            )
+        if is_golden(given) and options.tensor is None:
+            raise ValueError(
+                f"{given} is a golden file, whose output no kernel made; give the kernel's output "
+                "(or, to judge this file's own output on purpose, --tensor out)"
+            )
     format = golden.problem.out_format
     out = read_output(
         path,
@@ -104,7 +122,7 @@ def judge_submission(
 ) -> tuple[Verdict, tuple[str, ...]]:
     """The verdict, and remarks to show with it. Bits are compared with those in the golden file."""
     if options.criteria != "derived" or not options.use_recipe:
-        verdict = check(golden.problem, given.out, None, given.lse, criteria=options.criteria)
+        verdict = check(golden.problem, given.out, None, given.lse, options.allow, criteria=options.criteria)
         return verdict, given.remarks(verdict)
     judge = Judge(golden.problem, golden.recipe)
     stored = judge.arranged(to_float32(golden.out))
@@ -114,5 +132,5 @@ def judge_submission(
         stale = (
             "This release gives other bits than the golden file holds; see `lpemu verify`, and write it again.",
         )
-    verdict = given.qualified(judge.verdict(given.out, given.lse, options.exact))
+    verdict = given.qualified(judge.verdict(given.out, given.lse, options.exact, frozenset(options.allow)))
     return verdict, given.remarks(verdict) + stale

@@ -1,5 +1,6 @@
 """Block scaling: MX formats, NVFP4 and their relatives."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
@@ -78,6 +79,11 @@ class Quantized:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
+
+    def copy(self) -> "Quantized":
+        twin = copy.copy(self)
+        vars(twin).update(codes=self.codes.copy(), scales=self.scales.copy())
+        return twin
 
     @ieee_mode
     def dequantize(self, dtype: npt.DTypeLike = np.float32) -> Array:

@@ -41,6 +41,8 @@ class Attention:
     extent 1, and sequences of those lengths lie end to end, each in a slot of its padded length. Masks,
     ALiBi and descale blocks restart in each sequence, and the columns of `bias` count from its first key.
     Rows of padding come out as zeros with an LSE of −Inf, and checks ignore them.
+
+    The problem keeps copies of its tensors, so a kernel may overwrite those that it was made from.
     """
 
     kind: ClassVar[str] = "attention"
@@ -327,7 +329,7 @@ def _type_name(array: Array) -> str:
 
 
 def _tensor(what: str, given: Any) -> Array | Quantized:
-    tensor = given if isinstance(given, Quantized) else np.ascontiguousarray(as_array(given, what))
+    tensor = (given if isinstance(given, Quantized) else as_array(given, what)).copy()
     if len(tensor.shape) != 4 or 0 in tensor.shape:
         raise ValueError(
             f"{what} has shape {tensor.shape}; it must be [batch, heads, length, dim], none of them 0"
@@ -372,12 +374,17 @@ def _logits(what: str, given: Any, shape: tuple[int, ...], axes: str) -> Array |
     array = as_array(given, what)
     if array.dtype == bool:
         raise TypeError(f"{what} holds booleans; give logits as numbers, with -inf for no weight")
+    if len(shape) == 4 and array.dtype.kind in "iu" and array.ndim and np.isin(array, (0, 1)).all():
+        raise TypeError(
+            f"{what} holds the integers 0 and 1, as a mask does, but it is added to the logits; "
+            "give a mask as floats with 0 for a key that is seen and -inf for one that is not"
+        )
     if not _broadcasts(array.shape, shape):
         raise ValueError(f"{what} has shape {array.shape}, which does not broadcast to {axes} = {shape}")
     array = array.reshape((1,) * (len(shape) - array.ndim) + array.shape)
     if len(shape) == 4:
         array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    terms = np.ascontiguousarray(array if len(shape) == 4 else np.broadcast_to(array, shape), np.float32)
+    terms = np.array(array if len(shape) == 4 else np.broadcast_to(array, shape), np.float32, order="C")
     if terms.size and not terms.max() < np.inf:
         raise ValueError(f"{what} holds {terms.max()}; its values must be finite or -inf")
     return terms

@@ -214,10 +214,10 @@ class Gemm:
                     f"{name} is scaled along axis {operand.axis}; its blocks must run along K, "
                     f"so under layout {self.layout} quantize it with axis={self.k_axis(name)}"
                 )
-            return operand
+            return operand.copy()
         if operand.dtype != np.float64 and not format_of(operand, name).signed:
             raise TypeError(f"{name} has the scale format {format_of(operand)}; give it an element format")
-        return np.ascontiguousarray(operand)
+        return operand.copy()
 
     def _check_shapes(self) -> None:
         wanted = (

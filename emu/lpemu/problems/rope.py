@@ -157,7 +157,7 @@ def per_feature(per_pair: Array, pairing: Pairing) -> Array:
 
 
 def _tensor(what: str, given: Any, ranks: tuple[int, ...], axes: str) -> Array:
-    array = np.ascontiguousarray(as_array(given, what))
+    array = as_array(given, what).copy()
     if array.ndim not in ranks or 0 in array.shape:
         raise ValueError(f"{what} has shape {array.shape}; it must be {axes}, none of them 0")
     if array.dtype != np.float64 and not format_of(array, what).signed:

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from lpemu.suites.manifest import Listed, read_manifest
 from lpemu.suites.matrix import Suite
 from lpemu.suites.report import Outcome, SuiteReport
 from lpemu.suites.workers import workers
+from lpemu.verdict.shortcuts import allowed_shortcuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +38,14 @@ def check_suite(
     jobs: int | None = None,
     scheduler: str | None = None,
     allow_missing: bool = False,
+    allow: str | Iterable[str] = (),
 ) -> SuiteReport:
     """`suite` is a folder that `write_suite` filled, or a suite's file or name, whose cases are then made afresh.
 
     The output of the case NAME is `NAME.npy`, or NAME with the suffix of any other form; its LSE is `NAME.lse.npy`.
     """
+    options = options or CheckOptions()
+    options = replace(options, allow=[*options.allow, *allowed_shortcuts(allow)])
     source, outputs = Path(suite), Path(outputs)
     cases: Suite | list[Listed]
     if source.is_dir() or source.suffix.lower() == ".json":
@@ -52,7 +57,7 @@ def check_suite(
         raise ValueError(
             f"{outputs} is not a folder; a suite is checked against a folder with an output for each case"
         )
-    to_do = (_job(case, folder, outputs, options or CheckOptions(), scheduler is not None) for case in cases)
+    to_do = (_job(case, folder, outputs, options, scheduler is not None) for case in cases)
     outcomes = []
     with workers(jobs, scheduler) as pool:
         progress.advance("checking cases", 0, len(cases))

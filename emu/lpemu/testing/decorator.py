@@ -5,7 +5,7 @@ import inspect
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from hypothesis import strategies as st
@@ -20,6 +20,7 @@ from lpemu.testing.fuzzer import FAILURES_FOLDER, Fuzzer
 from lpemu.testing.plugin import session
 from lpemu.testing.report import Outcome
 from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS, search
+from lpemu.verdict.shortcuts import allowed_shortcuts
 
 _DRAWS_FOR_KINDS = 8
 
@@ -49,6 +50,7 @@ def fuzz(
     problems: st.SearchStrategy[Any],
     recipe: RecipeLike | None = None,
     *,
+    allow: str | Iterable[str] = (),
     exact: bool = False,
     device: str | None = None,
     examples: int = EXAMPLES,
@@ -67,6 +69,7 @@ def fuzz(
     """
     if not isinstance(problems, st.SearchStrategy):
         raise TypeError("fuzz needs a strategy first, as in @fuzz(attention_problems())")
+    allowed = allowed_shortcuts(allow)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., None]:
         parameters = list(inspect.signature(function).parameters.values())
@@ -90,6 +93,7 @@ def fuzz(
                 kernel,
                 recipe,
                 exact,
+                allow=allowed,
                 name=function.__name__,
                 failures=session.failures or FAILURES_FOLDER,
                 replay=f"pytest {shlex.quote(session.test)} --lpemu-replay=" if session.test else "",

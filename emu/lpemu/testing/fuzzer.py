@@ -7,7 +7,7 @@ import re
 import shlex
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ from lpemu.testing.report import FAILURES, Failure, Outcome, Report
 from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS, search
 from lpemu.verdict.judge import Judge
 from lpemu.verdict.outputs import differing
+from lpemu.verdict.shortcuts import allowed_shortcuts
 
 FAILURES_FOLDER = "lpemu-failures"
 
@@ -61,7 +62,7 @@ def error_outcome(problem: Any, error: Exception) -> Outcome:
 class Fuzzer:
     """`kernel(problem)` returns the output, or the output and the LSE. It may raise `Unsupported`.
 
-    The output is judged by `lp.check` with `recipe` and `exact`. `exact_lse` demands the LSE's bits too, which
+    The output is judged by `lp.check` with `recipe`, `allow` and `exact`. `exact_lse` demands the LSE's bits too, which
     takes a kernel with a correctly rounded logarithm. `replay` is the command that reruns a saved case, up to
     the file's name.
     """
@@ -73,6 +74,7 @@ class Fuzzer:
     name: str = ""
     failures: str | os.PathLike[str] = FAILURES_FOLDER
     replay: str = ""
+    allow: str | Iterable[str] = ()
 
     def __post_init__(self) -> None:
         if not callable(self.kernel):
@@ -82,7 +84,11 @@ class Fuzzer:
                 "an exact comparison needs a recipe: there is no single right output without one"
             )
         recipe = None if self.recipe is None else get_recipe(self.recipe)
-        vars(self).update(recipe=recipe, name=self.name or getattr(self.kernel, "__name__", str(self.kernel)))
+        vars(self).update(
+            recipe=recipe,
+            allow=allowed_shortcuts(self.allow),
+            name=self.name or getattr(self.kernel, "__name__", str(self.kernel)),
+        )
 
     def run(
         self,
@@ -120,7 +126,7 @@ class Fuzzer:
         if failure.smallest.out is None:
             return failure
         first, smallest = (
-            explain(case.problem, case.out, recipe=self.recipe, lse=case.lse)
+            explain(case.problem, case.out, self.recipe, case.lse, self.allow)
             for case in (failure.first, failure.smallest)
         )
         small_suspects = [suspect for suspect in smallest if suspect.name != "gain"]
@@ -185,15 +191,15 @@ def _compared(fuzzer: Fuzzer, problem: Any, out: Any, lse: Any) -> Outcome:
             return Outcome(problem, "exact" if (np.abs(to_float32(out)) > 0).any() else "blind")
     judge = Judge(problem, fuzzer.recipe)
     try:
-        verdict = judge.verdict(out, lse, fuzzer.exact)
+        verdict = judge.verdict(out, lse, fuzzer.exact, frozenset(fuzzer.allow))
     except (ValueError, TypeError) as error:
         return Outcome(problem, "error", f"the kernel's result cannot be judged: {error}")
     if verdict.status == "fail":
         beyond_limits = any(not finding.ok and finding.name != "bits" for finding in verdict.findings)
         return Outcome(problem, "wrong" if beyond_limits else "bits", str(verdict), out, lse)
     if fuzzer.exact_lse and lse is not None:
-        actual, expected = judge.lse_values(lse), judge.lse_values(judge.reference.lse)
-        assert actual is not None and expected is not None
+        actual, expected = judge.lse_values(lse), judge.expected_lse
+        assert actual is not None
         if count := np.count_nonzero(differing(actual, expected)):
             return Outcome(problem, "bits", f"FAIL: {count} values of the LSE have other bits", out, lse)
     return Outcome(problem, "blind" if verdict.status == "blind" else "exact" if verdict.exact else "close")

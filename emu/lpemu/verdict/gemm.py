@@ -1,82 +1,61 @@
-"""A GEMM's reference and its unknowns: with a recipe, and for any sound kernel. docs/gemm.md has the formulas."""
+"""The errors of GEMM kernels: a careful one's, and each shortcut's. docs/verdict.md derives the formulas."""
 
-import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lpemu.formats.arrays import Array
+from lpemu.formats.arrays import Array, dtype_of
 from lpemu.formats.blocks import Quantized
-from lpemu.formats.record import FORMATS, FP32, Format, get_format
+from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded, step
+from lpemu.formats.record import BF16, FP32, TF32, Format, get_format
 from lpemu.pipelines.gemm.recipe import GemmRecipe
-from lpemu.pipelines.gemm.run import emulate, unit_for
-from lpemu.pipelines.output import round_output
+from lpemu.pipelines.gemm.run import unit_for
 from lpemu.problems.gemm import Gemm
-from lpemu.problems.result import Result
-from lpemu.targets.record import Target, Unit
-from lpemu.targets.rules import AlignedSum, FmaChain, Rule
-from lpemu.truth.gemm import truth
-from lpemu.verdict.allowance import Drift, Expectation, Grid, Limits, Witness, row_hashes
-from lpemu.verdict.gemm_sizes import Sizes
-from lpemu.verdict.witnesses import NARROW_BITS, WIDE_BITS, coarse_bits, coarsest_target, is_known
+from lpemu.targets.rules import AlignedSum
+from lpemu.verdict import constants
+from lpemu.verdict.prediction import (
+    Form,
+    Grid,
+    Prediction,
+    Statement,
+    by_shortcut,
+    finite,
+    flip_share,
+    independent_gain,
+    prints_of,
+)
+from lpemu.verdict.sums import (
+    COARSE_FORMS,
+    Accumulator,
+    NarrowSum,
+    aligned_rule,
+    coarse_error,
+    coarse_statement,
+    cut_by_matrix_unit,
+    product_and_running,
+    sixteen_bit_formats,
+)
 
-# Ada's fp8 rule, the coarsest that has been measured. Hopper's takes steps twice as long.
-_TRUNCATING = AlignedSum(16, 13, result_bits=13)
-_FLOORING_WINDOW = 128
-# Roundings to the output's format that a library's split-K adds. cuBLAS was seen to make up to 9 in a row.
-_SPLIT_ROUNDINGS = 12
-_WITNESS_STEP, _LEAST_WITNESS_ROWS = 4, 32
-_LARGEST_SPREAD = 0.1
-
-
-class _Term(NamedTuple):
-    """One source of error: how far it may move each element, and how much of that a row may share."""
-
-    element: Array
-    drift: Drift
-
-
-def expect(problem: Gemm, recipe: GemmRecipe | None) -> Expectation:
-    exact = truth(problem).out
-    if recipe is None:
-        unrounded = exact.astype(np.float32)
-        reference = Result(round_output(unrounded, problem.out_format, "nearest_even"), None, unrounded)
-    else:
-        reference = emulate(problem, recipe)
-    assert reference.unrounded is not None
-    grid, sizes = _grid(problem), Sizes(problem)
-    centre = _finite(grid.arrange(reference.unrounded))
-    terms = list(_terms(problem, recipe, sizes, centre, _finite(grid.arrange(exact))))
-    # Where float32 may overflow on the way, a sound kernel can give anything.
-    certain = np.where(
-        sizes.absolute_sum.reshape(centre.shape) < 2.0**127, sum(t.element for t in terms), np.nan
-    )
-    witness = _witness(problem, recipe)
-    flooring = 0.0 if witness is None else sizes.sum_of_maxima(_FLOORING_WINDOW).reshape(centre.shape)
-
-    def limits(share: float) -> Limits:
-        # An fp8 output that clamps or underflows can hide a flooring unit in most rows, and show it in one.
-        share = share if problem.out_format.bits > 8 else 1
-        element = (certain + share * 2.0**-NARROW_BITS * flooring).astype(np.float32)
-        return Limits(element, "statistical", drifts=tuple(term.drift for term in terms))
-
-    rows = problem.sides[0].elements
-    twins = row_hashes(rows.codes if isinstance(rows, Quantized) else rows)
-    spread = np.linalg.norm(_finite(limits(1.0).element)) / (np.linalg.norm(centre) or math.inf) / 3
-    return Expectation(
-        grid=grid,
-        reference=reference,
-        limits=limits,
-        out_rounding=(recipe and recipe.out_rounding) or "nearest_even",
-        witness=witness,
-        twins=np.broadcast_to(twins, (*problem.batch, problem.m)).reshape(-1, problem.m),
-        sound_spread=min(float(spread), _LARGEST_SPREAD),
-    )
+# Not a shortcut: the 16-bit sums that a recipe states, whose size counts but which its emulation replays.
+_STATED_SUMS = "stated sums"
+_NARROW_SUMS = ("accumulator-16-bit", "splits-16-bit", _STATED_SUMS)
+# The ways of splitting K that are tried, and the corner of the output that picks the best of them.
+_TILES, _MOST_SPLITS, _CORNER, _FINALISTS = (16, 32, 64, 128, 256), 64, 16, 3
+_SUMS_AT_ONCE = 1 << 24
 
 
-def _grid(problem: Gemm) -> Grid:
+class _Side(NamedTuple):
+    """One matrix of A or B as its lines along K: elements[line, k] · blocks[line, k // block] · scale[line]."""
+
+    elements: Tensor
+    blocks: Tensor | None
+    scale: Tensor
+
+
+def grid(problem: Gemm, recipe: GemmRecipe | None) -> Grid:
     def locate(group: int, row: int, column: int) -> tuple[int, ...]:
         entry = map(int, np.unravel_index(group, problem.batch)) if problem.batch else ()
         return (*entry, *((row, column) if problem.layout[2] == "r" else (column, row)))
@@ -93,110 +72,181 @@ def _grid(problem: Gemm) -> Grid:
     )
 
 
-def _finite(values: Array) -> Array:
-    return np.where(np.isfinite(values), values, 0).astype(np.float64)
-
-
-def _terms(
-    problem: Gemm, recipe: GemmRecipe | None, sizes: Sizes, centre: Array, exact: Array
-) -> Iterator[_Term]:
-    """All but the flooring of an unknown narrow unit, which a witness measures."""
-    norms = np.linalg.norm(centre, axis=-1)
-    norms[norms == 0] = np.inf
-
-    def relative(values: Array) -> Array:
-        return np.asarray(np.linalg.norm(values, axis=-1) / norms)
-
-    # float32 accumulation: every product may lose a last place of the running sum, all in one direction.
-    largest = [1 if side.descale is None else max(float(side.descale.max()), 1) for side in problem.sides]
-    element = 2.0**-WIDE_BITS * ((problem.k + 32) * sizes.largest_running_sum + 4 * sizes.absolute_sum)
-    element = element.reshape(centre.shape) + problem.k * FP32.min_normal * math.prod(largest)
-    yield _Term(element, Drift(relative(element), relative(element), relative(element)))
-
-    running = sizes.usual_running_sum.reshape(centre.shape)
-    for format, count in _narrow_sums(problem, recipe):
-        # Each rounding is unbiased, and the running sum is on average well below its largest.
-        deviation = format.epsilon / 8 * math.sqrt(count) * running + format.min_positive * math.sqrt(count)
-        yield _Term(7 * deviation, Drift(noise=relative(deviation) * 0.6))
-
-    if (truncation := _truncation(problem, recipe, centre)) is not None:
-        rule, chain, truncated = truncation
-        error = truncated - exact
-        # Another order gives other cuts: a random walk of the products', and a drift of the sums'.
-        chance = 2.0**-rule.bits * (1.5 * math.sqrt(chain) + chain / rule.step) * running
-        gain, bias = (error * centre).sum(-1) / norms**2, error.sum(-1) / (norms * problem.n**0.5)
-        noise = 2 * relative(error) + relative(chance) / 5
-        yield _Term(2 * np.abs(error) + chance, Drift(gain, bias, noise / 2, 2, 0.5 if recipe is None else 2))
-
-
-def _narrow_sums(problem: Gemm, recipe: GemmRecipe | None) -> Iterator[tuple[Format, float]]:
-    """The 16-bit formats that sums pass through, and how many roundings of a whole sum that amounts to."""
-    wide = problem.out_format.bits == 16 and not _is_narrow(problem)
-    if wide and (recipe is None or recipe.may_split_otherwise):
-        yield problem.out_format, min(_SPLIT_ROUNDINGS, problem.k / 32 + 3)
-    if recipe is None:
-        return
-    splits = recipe.splits or 1
-    counts = (
-        (recipe.accumulator, problem.k / unit_for(problem, recipe)[0].rule.step + 1),
-        (recipe.total_format, problem.k / (recipe.promote_every or problem.descale_block) + 1),
-        (recipe.split_format, 2 * (splits > 1)),
-        (recipe.merge_format, splits * (splits > 1)),
+def statement(problem: Gemm, recipe: GemmRecipe) -> Statement:
+    unit, share = unit_for(problem, recipe)[0], -(-problem.k // (recipe.splits or 1))
+    held = (
+        (recipe.accumulator, unit.rule.step),
+        (recipe.total_format, recipe.promote_every or min(share, problem.descale_block)),
+        *((format, share) for format in (recipe.split_format, recipe.merge_format) if share < problem.k),
     )
-    # Where both the emulation and the kernel round, their errors add.
-    yield from ((get_format(name), 2 * count) for name, count in counts if name != "fp32" and count)
+    sums = [NarrowSum(get_format(format), run, True, True) for format, run in held if format != "fp32"]
+    forms = [Form(_STATED_SUMS, min(sums, key=lambda narrow: narrow.run))] if sums else []
+    accepts = frozenset(["splits-16-bit"] * recipe.may_split_otherwise)
+    stated = Statement(recipe.out_rounding or "nearest_even", tuple(forms), accepts)
+    return coarse_statement(stated, unit, recipe.promote_every or share) if _is_narrow(problem.formats) else stated
 
 
-def _is_narrow(problem: Gemm) -> bool:
-    operands = (problem.a, problem.b)
-    return all((x.format.code_bytes if isinstance(x, Quantized) else x.itemsize) == 1 for x in operands)
+def _is_narrow(formats: Iterable[Format]) -> bool:
+    return all(format.bits <= 8 for format in formats)
 
 
-def _truncation(
-    problem: Gemm, recipe: GemmRecipe | None, centre: Array
-) -> tuple[AlignedSum, int, Array] | None:
-    """The rule of a measured unit that keeps few bits, its chain's length, and its result on the grid."""
-    chain = min(problem.k, problem.descale_block) if problem.descales == "block" else problem.k
-    if recipe is not None:
-        rule = unit_for(problem, recipe)[0].rule
-        if not isinstance(rule, AlignedSum) or rule.bits >= WIDE_BITS:
-            return None
-        return rule, min(chain, recipe.promote_every or chain), centre
-    truncating = recipe_with_rule(problem, _TRUNCATING) if problem.descales != "mx" else None
-    if truncating is None or not _is_narrow(problem):
-        return None
-    unrounded = emulate(problem, truncating).unrounded
-    assert unrounded is not None
-    return _TRUNCATING, chain, _finite(problem.rows_first(unrounded).reshape(centre.shape))
+class errors:
+    def __init__(self, problem: Gemm, device: Device) -> None:
+        self.problem, self.device = problem, device
+        self.formats = [
+            x.format if isinstance(x, Quantized) else FP32 if x.itemsize > 2 else problem.formats[n]
+            for n, x in enumerate((problem.a, problem.b))
+        ]
+        self._columns: tuple[Any, _Side] | None = None
 
+    def _side(self, index: int, entry: tuple[int, ...], lines: Array | slice) -> _Side:
+        first = slice(1)
+        elements, descale = self.problem.part(*((lines, first), (first, lines))[index], entry).sides[index]
+        values = elements.dequantize(np.float64) if isinstance(elements, Quantized) else elements
+        descale = np.ones((1, 1)) if descale is None else descale.astype(np.float64)
+        scale = descale.max(axis=1, keepdims=True)
+        blocks = self.device.put(finite(descale / scale)) if descale.shape[1] > 1 else None
+        return _Side(self.device.put(values), blocks, self.device.put(scale))
 
-def _witness(problem: Gemm, recipe: GemmRecipe | None) -> Witness | None:
-    recipe = recipe or (recipe_with_rule(problem, FmaChain()) if _is_narrow(problem) else None)
-    if recipe is None:
-        return None
-    unit = unit_for(problem, recipe)[0]
-    if is_known(unit) or coarse_bits(unit) >= WIDE_BITS:
-        return None
-    rows = slice(None, None, max(1, min(_WITNESS_STEP, problem.m // _LEAST_WITNESS_ROWS)))
-    coarse = dataclasses.replace(recipe, target=coarsest_target(recipe.target))
-    unrounded, sampled = np.zeros(problem.out_shape, np.float32), np.zeros(problem.m, bool)
-    problem.rows_first(unrounded)[..., rows, :] = emulate(problem.part(rows, slice(None)), coarse).unrounded
-    sampled[rows] = True
-    return Witness(unrounded, np.tile(sampled, (math.prod(problem.batch), 1)))
-
-
-def recipe_with_rule(problem: Gemm, rule: Rule) -> GemmRecipe | None:
-    """One chain on an imagined unit that takes this problem's formats and scales, if any unit could."""
-    scaled = [x for x in (problem.a, problem.b) if isinstance(x, Quantized)]
-    try:
-        unit = Unit(tuple(dict.fromkeys(format.name for format in problem.formats)), rule)
-        if scaled:
-            block = scaled[0].block
-            unit = dataclasses.replace(
-                unit, partial_k=block, scale_block=block, scaling="combined", scale_formats=tuple(FORMATS)
+    def _bands(self, rows: Array) -> Iterator[tuple[_Side, _Side]]:
+        problem = self.problem
+        matrices, lines = np.divmod(rows, problem.m)
+        for matrix in np.unique(matrices):
+            entry = tuple(map(int, np.unravel_index(matrix, problem.batch))) if problem.batch else ()
+            if self._columns is None or self._columns[0] != entry:
+                self._columns = entry, self._side(1, entry, slice(None))
+            chosen, count = (
+                lines[matrices == matrix],
+                max(64, _SUMS_AT_ONCE // max(problem.n, problem.k) // 8),
             )
-        recipe = GemmRecipe(name="one chain", target=Target("any", (unit,))).resolved(problem)
-        unit_for(problem, recipe)
-    except (ValueError, TypeError):
-        return None
-    return recipe
+            for first in range(0, len(chosen), count):
+                yield self._side(0, entry, chosen[first : first + count]), self._columns[1]
+
+    def _operands(self, a: _Side, b: _Side, how: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        """[rows, K] and [K, columns], as the accumulator sees them: without the scales of whole lines."""
+        blocks = self.device.put(np.arange(self.problem.k) // self.problem.descale_block)
+        values = [x.elements for x in (a, b)]
+        if isinstance(how.get("tf32"), bool):
+            # The hardware's conversion sends ties away from zero.
+            values = [rounded(x * (1 + 2.0**-40), TF32, how["tf32"]) for x in values]
+        left, right = (
+            x if s.blocks is None else x * s.blocks[:, blocks] for x, s in zip(values, (a, b), strict=True)
+        )
+        return left, right.T
+
+    def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, None]:
+        how, parts = by_shortcut(forms), []
+        for a, b in self._bands(rows):
+            left, right = self._operands(a, b, how)
+            narrow = [how[name] for name in _NARROW_SUMS[:2] if name in how]
+            product = narrow[-1].product(left, right)[0] if narrow else left @ right
+            for accumulator in (x for x in how.values() if isinstance(x, Accumulator)):
+                product = product + self._coarse_error(a, b, accumulator)
+            parts.append(on_host(product * a.scale * b.scale.T))
+        return np.concatenate(parts), None
+
+    def _coarse_error(self, a: _Side, b: _Side, accumulator: Accumulator) -> Tensor:
+        problem = self.problem
+        # bf16 holds any narrow element with its block scale.
+        held = (BF16, BF16) if problem.descales == "mx" else (self.formats[0], self.formats[1])
+        held = (TF32, TF32) if FP32 in held else held
+        block = problem.k if a.blocks is None and b.blocks is None else problem.descale_block
+        total: Tensor = 0
+        for index, k in enumerate(range(0, problem.k, block)):
+            left, right = (on_host(x.elements[:, k : k + block]) for x in (a, b))
+            error = self.device.put(coarse_error(left, right.T, held, accumulator))
+            error = error if a.blocks is None else error * a.blocks[:, index, None]
+            total = total + (error if b.blocks is None else error * b.blocks[:, index])
+        return total
+
+    def predict(self, forms: Sequence[Form], rows: Array) -> Prediction:
+        problem, how = self.problem, by_shortcut(forms)
+        pieces = [list(map(on_host, self._terms(a, b, how))) for a, b in self._bands(rows)]
+        centre, variance, narrow, drift, prints, alike = map(np.concatenate, zip(*pieces, strict=True))
+        roundings = finite(finite(narrow).sum(1) / finite(variance + narrow).sum(1))[:, None]
+        share: Array | float = 1.0
+        if how.keys() & _NARROW_SUMS[:2]:
+            share = flip_share(finite(variance + drift**2).sum(1), finite(narrow).sum(1))[:, None]
+            share, narrow = np.minimum(share, 1), narrow * np.maximum(share, 1)
+        variance = variance + narrow
+        gain = independent_gain(centre, variance, alike.max(), math.prod(problem.out_shape) // problem.n)
+        along = (lambda places, _: np.full((len(places), 1), alike.max())) if alike.max() > 1 else None
+        replayed = bool(how.keys() & _NARROW_SUMS[:2])
+        return Prediction(
+            centre, variance, drift, gain, variance, prints, share, roundings, replayed, (), along
+        )
+
+    def _terms(self, a: _Side, b: _Side, how: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        left, right = self._operands(a, b, how)
+        xp, k, scale = library_of(left), self.problem.k, a.scale * b.scale.T
+        product, running = product_and_running(left, right)
+        squares = left**2 @ right**2
+        # Each product, or each step of a chain, is rounded to float32.
+        variance = (constants.ROUNDING_RMS * FP32.epsilon) ** 2 * (k + 4) * (running**2 + squares / 2)
+        drift = cut_by_matrix_unit(running, squares, k)
+        if FP32 in self.formats and "tf32" not in how:
+            # These sums round to nearest. They drift only where the same product is added again and again.
+            repeats = _repeats(on_host(a.elements))[:, None] * _repeats(on_host(b.elements))
+            drift = drift * self.device.put(np.minimum(4 * repeats + 2 / k, 1))
+        narrow = 0 * variance
+        for name in how.keys() & _NARROW_SUMS:
+            total, narrow = how[name].product(left, right)
+            product = product if name == _STATED_SUMS else total
+        # Where float32 may overflow on the way, a careful kernel can give anything.
+        overflows = xp.sqrt(k * squares) * xp.clip(scale, 1, None) >= 2.0**127
+        flushed = k * FP32.min_normal * xp.clip(scale, 1, None) * (squares > 0)
+        columns = prints_of(on_host(right[:: -(-k // 256)]).T)[:, 0]
+        return (
+            product * scale,
+            xp.where(xp.isfinite(squares), xp.where(overflows, np.inf, variance * scale**2), 0),
+            xp.nan_to_num(narrow * scale**2, nan=0, posinf=0),
+            xp.nan_to_num(drift * scale + flushed, nan=0, posinf=0),
+            prints_of(on_host(left)),
+            np.unique(columns, return_counts=True)[1].max(keepdims=True),
+        )
+
+    def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
+        if FP32 in self.formats:
+            yield from (Form("tf32", truncate) for truncate in (False, True))
+            # Three tf32 products can stand for a float32 one, but their sums are still a matrix unit's.
+            yield from (Form("tf32", Accumulator(aligned_rule(gpu, "tf32")), False) for gpu in ("sm80", "sm90"))
+        if _is_narrow(self.formats):
+            yield from COARSE_FORMS
+        halves = sixteen_bit_formats(self.problem.out_format, *self.formats)
+        if any(name in among for name in _NARROW_SUMS):
+            yield from self._likeliest_sums(rows, values, halves)
+        for half in halves if self.problem.k > 2 * _TILES[0] else ():
+            yield Form("splits-16-bit", NarrowSum(half, -(-self.problem.k // 4), True, True), False)
+            yield Form("accumulator-16-bit", NarrowSum(half, 32, False, True), False)
+
+    def _likeliest_sums(self, rows: Array, values: Array, halves: list[Format]) -> Iterator[Form]:
+        """Of all the usual ways to split K, those whose replay lies closest to a corner of the output."""
+        k, (a, b) = self.problem.k, next(self._bands(rows[:_CORNER]))
+        left, right = self._operands(a, _Side(*(None if x is None else x[:_CORNER] for x in b)), {})
+        scale = on_host(a.scale * b.scale[:_CORNER].T)
+        totals = np.cumsum(on_host(left).T[:, :, None] * on_host(right)[:, None], axis=0)
+        seen = values[: totals.shape[1], :_CORNER]
+        shares = {
+            -(-k // (count * tile)) * tile for count in range(2, _MOST_SPLITS + 1) for tile in (1, 8, *_TILES)
+        }
+        ways = [(run, 0) for run in {*shares, *_TILES}] + list(
+            itertools.product(_TILES[1:4], (2, 3, 4, 8, 16))
+        )
+        ways = [(run, turns) for run, turns in ways if _TILES[0] <= run < k / max(turns, 1)]
+        steps, misses = step(finite(seen), self.problem.out_format) + step(totals[-1] * scale, halves[-1]), {}
+        for run, turns in ways:
+            runs = list(np.diff(totals[[*range(run - 1, k - 1, run), k - 1]], axis=0, prepend=0).astype(np.float32))
+            for half, rounds in itertools.product(halves, ((True, False), (False, True), (True, True))):
+                narrow = NarrowSum(half, run, *rounds, turns)
+                misses[narrow] = np.fmin(np.abs(narrow.total(runs, lambda x, to=dtype_of(half): x.astype(to).astype(np.float32)) * scale - seen) / steps, 4).sum()
+        for narrow in sorted(misses, key=misses.__getitem__)[:_FINALISTS]:
+            is_chain = narrow.rounds_total and not narrow.turns and narrow.run in _TILES[:4]
+            yield Form("accumulator-16-bit" if is_chain else "splits-16-bit", narrow)
+
+
+def _repeats(lines: Array) -> Array:
+    """For each line, the share of a sample of its values that repeat one which is not zero."""
+    ordered = np.sort(lines[:, :: -(-lines.shape[1] // 16)], axis=1)
+    return np.asarray(
+        ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != 0)).sum(axis=1) / ordered.shape[1]
+    )

@@ -1,56 +1,22 @@
-"""How far a sound RoPE kernel may lie from the reference. Each limit is a bound; docs/rope.md derives them."""
+"""The errors of RoPE kernels. Each output is x·cos + partner·sin, so every term here is a bound."""
 
-import dataclasses
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
-from lpemu.formats.arrays import Array, dtype_of
-from lpemu.formats.convert import cast, to_float32
-from lpemu.formats.record import BF16, FP32, Format
-from lpemu.pipelines.output import round_output
-from lpemu.pipelines.rope.recipe import OUTPUT, RopeRecipe
-from lpemu.pipelines.rope.run import buffer_formats, emulate
-from lpemu.problems.result import Result
+from lpemu.formats.arrays import Array
+from lpemu.formats.devices import Device, rounded, step
+from lpemu.formats.record import BF16, FP32
+from lpemu.pipelines.rope.recipe import RopeRecipe
 from lpemu.problems.rope import Rope
-from lpemu.tensix.buffers import BFP_BITS, TILE
-from lpemu.truth.rope import truth
-from lpemu.verdict.allowance import Expectation, Grid, Limits
+from lpemu.tensix.buffers import TILE
+from lpemu.verdict.prediction import Form, Grid, Prediction, Statement, by_shortcut, finite, independent_gain
 
-# The products and the sum each round once in float32, in the kernel and in the reference.
-_FLOAT32_ERROR = 2.0**-22
-# Half the last place of the 11-bit adder of Tensix.
-_ADDER_ERROR = 2.0**-11
-# Covers products and sums that are flushed, and the phases that Tensix drops just above the subnormals.
-_UNDERFLOW_ERROR = 2.0**-121
-# Covers the products of errors, and the float32 arithmetic of the limits themselves.
-_SECOND_ORDER = 1.02
+# Half the last place of the 11-bit adder of Tensix, relative to the larger product.
+_TENSIX_ADDER = 2.0**-11
 
 
-def expect(problem: Rope, recipe: RopeRecipe | None) -> Expectation:
-    if recipe is None:
-        exact = truth(problem).out
-        # The judge holds a kernel to an infinite reference, which a finite truth must not become.
-        unrounded = np.where(np.isinf(exact), exact, exact.clip(-FP32.max, FP32.max)).astype(np.float32)
-        reference = Result(round_output(unrounded, problem.out_format, "nearest_even"), None, unrounded)
-    else:
-        reference = emulate(problem, recipe)
-    element = np.zeros((problem.heads, problem.tokens, problem.head_dim), np.float32)
-    if recipe is None or recipe.arithmetic != "tensix":
-        narrowest = FP32 if recipe else problem.working_format
-        element[..., : problem.rotated] = _rotation_limits(problem, narrowest)
-    elif buffer_formats(problem, recipe)[OUTPUT] in BFP_BITS:
-        # The judge knows only roundings of single elements.
-        reference = dataclasses.replace(reference, unrounded=to_float32(reference.out))
-    return Expectation(
-        _grid(problem),
-        reference,
-        lambda _: Limits(element),
-        recipe.rounding if recipe else "nearest_even",
-        sound_spread=problem.working_format.epsilon / 2,
-    )
-
-
-def _grid(problem: Rope) -> Grid:
+def grid(problem: Rope, recipe: RopeRecipe | None) -> Grid:
     dim, rotated = problem.head_dim, problem.rotated
     halves = {"the second half of the rotated features": [rotated // 2]} if problem.pairing == "half" else {}
     return Grid(
@@ -67,39 +33,65 @@ def _grid(problem: Rope) -> Grid:
     )
 
 
-def _sizes(array: Array, format: Format) -> tuple[Array, Array]:
-    """Magnitudes, and how far each may move as it is rounded or cut to `format`, or flushed."""
-    values = array.astype(np.float32) if array.dtype == np.float64 else to_float32(array)
-    sizes = abs(values)
-    moved = np.where(sizes < FP32.min_normal, sizes, 0)
-    if array.dtype == np.float64:
-        moved += sizes * np.float32(FP32.epsilon)
-    if format != FP32 and array.dtype != dtype_of(format):
-        nearest, cut = (
-            to_float32(cast(sizes, format, rounding)) for rounding in ("nearest_away", "toward_zero")
+def statement(problem: Rope, recipe: RopeRecipe) -> Statement:
+    return Statement(recipe.rounding)
+
+
+class errors:
+    def __init__(self, problem: Rope, device: Device) -> None:
+        self.problem = problem
+
+    def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
+        problem = self.problem
+        if problem.working_format != FP32:
+            yield Form("products-16-bit")
+            if problem.cos.itemsize > 2 or problem.sin.itemsize > 2:
+                yield from (Form("tables-16-bit", truncate) for truncate in (False, True))
+
+    def _products(self, forms: Sequence[Form], rows: Array) -> tuple[Array, Array]:
+        """The features that pass through count as multiplied by 1."""
+        problem, how, put = self.problem, by_shortcut(forms), Device().put
+        heads, tokens = np.divmod(rows, problem.tokens)
+        x, cos, sin = put(problem.by_head(problem.x)[tokens, heads]), put(problem.cos), put(problem.sin)
+        if "tables-16-bit" in how:
+            cos, sin = (rounded(t, problem.working_format, bool(how["tables-16-bit"])) for t in (cos, sin))
+        first, second = x.copy(), np.zeros_like(x)
+        first[:, : problem.rotated] *= cos[tokens]
+        second[:, : problem.rotated] = x[:, problem.partners] * np.where(problem.leads, -sin, sin)[tokens]
+        return first, second
+
+    def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, None]:
+        return np.add(*self._products(forms, rows)), None
+
+    def predict(self, forms: Sequence[Form], rows: Array) -> Prediction:
+        problem, (first, second) = self.problem, self._products(forms, rows)
+        centre, sizes = first + second, (np.abs(first), np.abs(second))
+        # Inputs may be rounded to float32, and so are the products and the sum. Any of them may be flushed.
+        drift = 2 * FP32.epsilon * (sizes[0] + sizes[1]) + 2.0**5 * FP32.min_normal * (
+            sizes[0] + sizes[1] > 0
         )
-        moved += np.maximum(abs(nearest - sizes), sizes - cut)
-    return sizes, moved
-
-
-def _rotation_limits(problem: Rope, narrowest: Format) -> Array:
-    """[heads, tokens, rotated], for a kernel that holds its inputs and products in `narrowest` or better."""
-    x, x_moved = _sizes(problem.by_head(problem.x).swapaxes(0, 1)[..., : problem.rotated], narrowest)
-    products, limit = [], np.zeros_like(x)
-    for table, features in ((problem.cos, slice(None)), (problem.sin, problem.partners)):
-        entry, entry_moved = _sizes(table, narrowest)
-        size, size_moved = x[..., features], x_moved[..., features]
-        products.append(size * entry)
-        limit += size * entry_moved + size_moved * (entry + entry_moved)
-    both = products[0] + products[1]
-    relative, floor = _FLOAT32_ERROR, _UNDERFLOW_ERROR
-    if narrowest != FP32:
-        # The sum's own rounding is the output's, unless the output has another format.
-        roundings = 1 if problem.out_format == narrowest else 2
-        relative += roundings * narrowest.epsilon / 2
-        floor += roundings * narrowest.min_positive
-    if narrowest == BF16:
-        limit += np.maximum(*products) * np.float32(_ADDER_ERROR)
-    limit = (limit + both * np.float32(relative)) * np.float32(_SECOND_ORDER) + np.float32(floor)
-    # A product may overflow in one sound kernel and not in another.
-    return np.where(both + limit < narrowest.max, limit, np.float32("nan"))
+        narrowest = FP32
+        if "products-16-bit" in by_shortcut(forms):
+            narrowest = problem.working_format
+            rounds = (
+                sizes
+                if problem.out_format == narrowest
+                else (*sizes, np.abs(centre) * (1 + narrowest.epsilon))
+            )
+            drift += sum(step(size, narrowest) / 2 * (size > 0) for size in rounds)
+            drift += np.maximum(*sizes) * _TENSIX_ADDER * (narrowest == BF16)
+        drift[:, problem.rotated :] = 0
+        # A product may overflow in one careful kernel and not in another.
+        may_overflow = (finite(sizes[0]) + finite(sizes[1])) * (1 + narrowest.epsilon) >= narrowest.max
+        variance = np.where(may_overflow, np.inf, 0)
+        gain = independent_gain(centre, variance, 1, len(rows))
+        # Rows with one table err alike, so none counts as independent.
+        return Prediction(
+            centre,
+            variance,
+            finite(drift),
+            gain,
+            0 * finite(drift),
+            np.ones((len(rows), 1)),
+            roundings=np.zeros((len(rows), 1)),
+        )

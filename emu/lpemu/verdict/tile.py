@@ -25,6 +25,9 @@ def verdict_of(transfer: Transfer, checked: TransferCheck) -> Verdict:
         evidence=None,
         elements=checked.wrong.size,
         differing=count,
+        reason=""
+        if count or not check(transfer, idle).ok
+        else "the transfer would also pass had nothing been moved",
         findings=(
             Finding(
                 "bits",

@@ -1,10 +1,12 @@
 """The result of a check, and its forms as text, JSON and HTML."""
 
 import dataclasses
+import functools
 import html
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Status = Literal["pass", "fail", "blind"]
 
@@ -14,10 +16,6 @@ EVIDENCE_NOTES = {
     "published": "published by others; no capture that we hold backs these bits",
     "assumed": "assumed: no silicon data backs these bits",
 }
-BLIND_NOTE = (
-    "This case cannot tell a right output from zeros or from a flipped sign: its outputs are masked, "
-    "underflow, are not finite or cancel. Change the inputs, scales or mask."
-)
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,33 @@ class Mismatch:
         )
 
 
+class Accuracy(NamedTuple):
+    """An output's error, and the errors that its check would have caught. All are relative."""
+
+    # The L2 distance from the truth, what a careful kernel's would be, and the first over the second.
+    error: float
+    careful: float
+    ratio: float
+    # A gain error this large fails in any head or matrix; and in one row alone, for the median row.
+    gain_caught: float | None = None
+    row_caught: float | None = None
+
+    def lines(self) -> list[str]:
+        lines = [
+            f"  error     {_percent(self.error)}, which is {self.ratio:.3g} times a careful kernel's {_percent(self.careful)}"
+        ]
+        if self.gain_caught is not None and self.row_caught is not None:
+            gain, row = _percent(self.gain_caught), _percent(self.row_caught)
+            lines.append(
+                f"  catches   a gain error of {gain} in any head or matrix, and of {row} in one typical row"
+            )
+        return lines
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1e}" if 0 < share < 1e-5 else f"{100 * share:.3g}%" if share < 10 else "over 1,000%"
+
+
 @dataclass(frozen=True, repr=False)
 class Verdict:
     status: Status
@@ -69,6 +94,32 @@ class Verdict:
     # The first few elements that fail, and how many do.
     mismatches: tuple[Mismatch, ...] = ()
     failing: int = 0
+    # The names of the shortcuts that the output shows, whether it passes or fails.
+    shortcuts: tuple[str, ...] = ()
+    # Why it is blind; or why it fails, where there is more to say than which tests do.
+    reason: str = ""
+    # Whether it fails its recipe, though it would pass without one.
+    departs: bool = False
+    # Where the bits decide, the figures cost more than the check. So they are computed when first read.
+    measure: Callable[[], Accuracy] | None = dataclasses.field(default=None, compare=False)
+
+    @functools.cached_property
+    def accuracy(self) -> Accuracy | None:
+        """None where no arithmetic is judged."""
+        return self.measure() if self.measure else None
+
+    @property
+    def error(self) -> float:
+        """The relative L2 distance from the truth."""
+        return self.accuracy.error if self.accuracy else math.nan
+
+    @property
+    def ratio(self) -> float:
+        """That distance over what a careful kernel's would be."""
+        return self.accuracy.ratio if self.accuracy else math.nan
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"accuracy": self.accuracy, "measure": None}
 
     @property
     def ok(self) -> bool:
@@ -85,18 +136,19 @@ class Verdict:
     def __repr__(self) -> str:
         failed = ", ".join(finding.name for finding in self.findings if not finding.ok)
         if self.status == "fail":
-            headline = f"FAIL: {failed}"
+            departure = "the output departs from the recipe, but would pass without a recipe (--no-recipe)"
+            headline = f"FAIL: {departure if self.departs else self.reason or failed}"
         elif self.status == "blind":
-            headline = f"BLIND: {BLIND_NOTE}"
+            headline = f"BLIND: {self.reason}. Change the inputs, scales or mask"
         else:
-            headline = (
-                "PASS: same bits as the emulation"
-                if self.exact
-                else f"PASS: uses {self.margin:.0%} of its limits"
-            )
+            how = "same bits as the emulation" if self.exact else f"uses {self.margin:.0%} of its limits"
+            headline = f"PASS: {how}" + (f", with {' and '.join(self.shortcuts)}" if self.shortcuts else "")
         lines = [headline, f"  problem   {self.problem}", f"  against   {self.against}"]
         if self.evidence is not None:
             lines.append(f"  evidence  {EVIDENCE_NOTES[self.evidence]}")
+        lines += self.accuracy.lines() if self.accuracy else []
+        if self.shortcuts:
+            lines.append(f"  shortcuts {', '.join(self.shortcuts)}")
         lines.append(f"  outputs   {self.differing:,} of {self.elements:,} differ")
         for finding in self.findings:
             share = f"{finding.used:.2f}×" if finding.used < 1000 else "≫1×"
@@ -110,7 +162,10 @@ class Verdict:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for strict JSON: Inf and NaN become strings."""
-        plain: dict[str, Any] = json_safe({"ok": self.ok, "margin": self.margin} | dataclasses.asdict(self))
+        fields = dataclasses.asdict(dataclasses.replace(self, measure=None))
+        del fields["measure"]
+        figures = self.accuracy._asdict() if self.accuracy else dict.fromkeys(Accuracy._fields)
+        plain: dict[str, Any] = json_safe({"ok": self.ok, "margin": self.margin} | figures | fields)
         return plain
 
     def _repr_html_(self) -> str:

@@ -1,20 +1,14 @@
 """Attention's output as the judge's grid: one group for each head of each batch entry."""
 
-import numpy as np
-
 from lpemu.pipelines.attention.recipe import AttentionRecipe
 from lpemu.pipelines.attention.walk import tile_range
 from lpemu.problems.attention import Attention, heads_first
-from lpemu.verdict.allowance import Grid
+from lpemu.truth.attention import sequence_of_rows
+from lpemu.verdict.prediction import Grid
 
 
 def attention_grid(problem: Attention, recipe: AttentionRecipe | None) -> Grid:
     batch_size, heads, extent = problem.lse_shape
-    judged = None
-    if sum(sequence.queries.length for sequence in problem.sequences) < batch_size * extent:
-        judged = np.zeros(problem.lse_shape, bool)
-        for batch, queries, _ in problem.sequences:
-            judged[batch, :, queries.slice] = True
 
     def locate(group: int, row: int, column: int) -> tuple[int, ...]:
         batch, head = divmod(group, heads)
@@ -27,7 +21,7 @@ def attention_grid(problem: Attention, recipe: AttentionRecipe | None) -> Grid:
         group_name=lambda group: (
             f"head {group % heads}" + (f" of batch {group // heads}" if batch_size > 1 else "")
         ),
-        judged_rows=None if judged is None else judged.reshape(-1, extent),
+        sequences=sequence_of_rows(problem).reshape(-1, extent),
         row_edges=_row_edges(problem, recipe),
         column_edges={
             f"a block of {size} columns": list(range(size, problem.v_dim, size)) for size in (32, 16)

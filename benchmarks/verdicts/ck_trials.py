@@ -120,7 +120,7 @@ class Panel:
     def __init__(self, problem: lp.Attention) -> None:
         self.problem, self.ck = problem, CkReference(problem)
         self.ours = {"recipe": Judge(problem, RECIPE), "no recipe": Judge(problem, None)}
-        self.correct = self.ours["recipe"].reference
+        self.correct = self.ours["recipe"].emulation
 
     def run(
         self, kind: str, label: str, result: lp.Result, exposed: bool = True, explain: bool = False

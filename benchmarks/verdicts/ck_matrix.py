@@ -1,4 +1,4 @@
-"""Scores the verdict and `explain` on CK's matrix of cases: `python -m benchmarks.verdicts [--seed N]`."""
+"""Scores the verdict and `explain` on CK's matrix of cases: `python -m benchmarks.verdicts.ck_matrix [--seed N]`."""
 
 import argparse
 import sys
@@ -9,9 +9,9 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import lpemu as lp
-from benchmarks.verdict_trials import CK_MATRIX, JUDGES, Run, matrix_problem, pick, trials
+from benchmarks.verdicts.ck_trials import CK_MATRIX, JUDGES, Run, matrix_problem, pick, trials
 
-SAMPLE = Path(__file__).resolve().parents[2] / "shared/samples/smollm2-layer12.safetensors"
+SAMPLE = Path(__file__).resolve().parents[3] / "shared/samples/smollm2-layer12.safetensors"
 # The limits were set on other seeds.
 HELD_OUT_SEED = 2028
 
