@@ -61,7 +61,7 @@ class _Observation:
         errors = np.clip(
             relative_errors(self.values, self.judge.arranged(to_float32(result.out)), self.scales), -4, 4
         )
-        if "coarse-accumulator" in self.judge.statement.accepts and errors.shape[-1] > 8:
+        if self.judge.statement.unknown and errors.shape[-1] > 8:
             # A flooring accumulator lowers whole rows, which must not count for or against a fault.
             errors -= np.clip(errors.mean(axis=-1, keepdims=True), -_FLOOR_BIAS, 0)
         errors *= np.float32(errors.shape[-1] ** -0.5)

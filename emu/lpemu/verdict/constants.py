@@ -18,6 +18,9 @@ BLIND_GAIN = 0.1
 # Unasked, what a shortcut's replay leaves open may be this many times a careful kernel's error.
 MOST_DOUBT = 1.0
 
+# The bulk of an output must bear this share of an assumed accumulator's error before any element may.
+LEAST_BORNE = 1 / 4
+
 # Derived.
 
 # The RMS relative error of rounding to nearest, in steps at 1, for values spread evenly over log(x): 0.21.
@@ -36,6 +39,8 @@ FLIP_RATE = math.sqrt(12 * 2 / math.pi)
 CUT_PER_PRODUCT = 2.0**-24
 # The RMS error of a float32 logit, relative to the sizes of the numbers that make it.
 LOGIT_ERROR = 2.0**-24
+# The relative error of a fast polynomial exp, which kernels use where P is narrowed afterwards.
+FAST_EXP_ERROR = 2.0**-13
 # The float32 steps by which a GPU's logarithm may move an LSE whose output has the emulation's bits.
 LSE_STEPS = 4
 # How far the size of a shortcut's systematic error may lie from that of its replay.

@@ -14,7 +14,6 @@ from lpemu.formats.record import BF16, FP32, TF32, Format, get_format
 from lpemu.pipelines.gemm.recipe import GemmRecipe
 from lpemu.pipelines.gemm.run import unit_for
 from lpemu.problems.gemm import Gemm
-from lpemu.targets.rules import AlignedSum
 from lpemu.verdict import constants
 from lpemu.verdict.prediction import (
     Form,
@@ -28,11 +27,11 @@ from lpemu.verdict.prediction import (
     prints_of,
 )
 from lpemu.verdict.sums import (
-    COARSE_FORMS,
     Accumulator,
     NarrowSum,
     aligned_rule,
     coarse_error,
+    coarse_forms,
     coarse_statement,
     cut_by_matrix_unit,
     product_and_running,
@@ -83,7 +82,11 @@ def statement(problem: Gemm, recipe: GemmRecipe) -> Statement:
     forms = [Form(_STATED_SUMS, min(sums, key=lambda narrow: narrow.run))] if sums else []
     accepts = frozenset(["splits-16-bit"] * recipe.may_split_otherwise)
     stated = Statement(recipe.out_rounding or "nearest_even", tuple(forms), accepts)
-    return coarse_statement(stated, unit, recipe.promote_every or share) if _is_narrow(problem.formats) else stated
+    return (
+        coarse_statement(stated, unit, recipe.promote_every or share)
+        if _is_narrow(problem.formats)
+        else stated
+    )
 
 
 def _is_narrow(formats: Iterable[Format]) -> bool:
@@ -209,9 +212,11 @@ class errors:
         if FP32 in self.formats:
             yield from (Form("tf32", truncate) for truncate in (False, True))
             # Three tf32 products can stand for a float32 one, but their sums are still a matrix unit's.
-            yield from (Form("tf32", Accumulator(aligned_rule(gpu, "tf32")), False) for gpu in ("sm80", "sm90"))
+            yield from (
+                Form("tf32", Accumulator(aligned_rule(gpu, "tf32")), False) for gpu in ("sm80", "sm90")
+            )
         if _is_narrow(self.formats):
-            yield from COARSE_FORMS
+            yield from coarse_forms(self.problem.k)
         halves = sixteen_bit_formats(self.problem.out_format, *self.formats)
         if any(name in among for name in _NARROW_SUMS):
             yield from self._likeliest_sums(rows, values, halves)
@@ -235,10 +240,20 @@ class errors:
         ways = [(run, turns) for run, turns in ways if _TILES[0] <= run < k / max(turns, 1)]
         steps, misses = step(finite(seen), self.problem.out_format) + step(totals[-1] * scale, halves[-1]), {}
         for run, turns in ways:
-            runs = list(np.diff(totals[[*range(run - 1, k - 1, run), k - 1]], axis=0, prepend=0).astype(np.float32))
+            runs = list(
+                np.diff(totals[[*range(run - 1, k - 1, run), k - 1]], axis=0, prepend=0).astype(np.float32)
+            )
             for half, rounds in itertools.product(halves, ((True, False), (False, True), (True, True))):
                 narrow = NarrowSum(half, run, *rounds, turns)
-                misses[narrow] = np.fmin(np.abs(narrow.total(runs, lambda x, to=dtype_of(half): x.astype(to).astype(np.float32)) * scale - seen) / steps, 4).sum()
+                misses[narrow] = np.fmin(
+                    np.abs(
+                        narrow.total(runs, lambda x, to=dtype_of(half): x.astype(to).astype(np.float32))
+                        * scale
+                        - seen
+                    )
+                    / steps,
+                    4,
+                ).sum()
         for narrow in sorted(misses, key=misses.__getitem__)[:_FINALISTS]:
             is_chain = narrow.rounds_total and not narrow.turns and narrow.run in _TILES[:4]
             yield Form("accumulator-16-bit" if is_chain else "splits-16-bit", narrow)

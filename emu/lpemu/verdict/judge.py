@@ -119,7 +119,8 @@ class Judge:
     @functools.cached_property
     def _unrounded(self) -> Array:
         assert self.emulation is not None and self.emulation.unrounded is not None
-        return self.grid.arrange(self.emulation.unrounded).reshape(-1, self.shape[2])
+        values = to_float32(self.emulation.out) if self.statement.rounds_blocks else self.emulation.unrounded
+        return self.grid.arrange(values).reshape(-1, self.shape[2])
 
     def _anchor(self, prediction: Prediction, forms: Sequence[Form], rows: Array) -> Prediction:
         """The kernel and the emulation each have their own float32 errors, but mostly the same roundings."""
@@ -174,7 +175,9 @@ class Judge:
             return _Account(examination, _names(taken))
         # An assumed unit may cost anything, but only as far as a replay bears it out.
         costly = [one for one in unasked if one.form not in predictor.statement.unknown]
-        cost = self._cost(predictor, observed, [one for one in taken if one not in costly]) if costly else None
+        cost = (
+            self._cost(predictor, observed, [one for one in taken if one not in costly]) if costly else None
+        )
         biased = tuple(name for name in _names(costly) if name in TRUNCATIONS)
         if cost is not None and (cost.used.max() > 1 or biased):
             refused = _names(costly) if cost.used.max() > 1 else biased
@@ -252,7 +255,7 @@ class Judge:
             failing=int(np.count_nonzero(failing)),
             shortcuts=tuple(dict.fromkeys(plain.shortcuts + account.shortcuts)),
             reason=reason,
-            departs=status == "fail" and plain.ok and not reason and not account.ok,
+            departs=status == "fail" and plain.ok and not account.ok,
             measure=lambda: accuracy,
         )
 

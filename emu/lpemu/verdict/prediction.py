@@ -56,11 +56,15 @@ class Form(NamedTuple):
     how: Hashable = None
     # Whether the replay gives the kernel's own error. Otherwise it gives one of that kind and size.
     exact: bool = True
+    # What it may cut from a product that the replay holds exactly, relative to the largest.
+    grain: float = 0.0
 
 
 class Gain(NamedTuple):
-    """The part of a row's error that multiplies the whole row. All but `direction` are [rows, 1]."""
+    """The part of a row's error that multiplies the whole row. All but the first two are [rows, 1]."""
 
+    # What the gain multiplies: the true row, with zeros for Inf and NaN.
+    row: Array
     # Its product with a row's error is the gain. Its product with the row itself is 1, or 0 for a row of zeros.
     direction: Array
     sigma: Array
@@ -73,7 +77,7 @@ class Gain(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """Before its last rounding, a kernel's output is (1 + gain)·centre + noise + drift.
+    """Before its last rounding, a kernel's output is centre + gain·row + noise + drift.
 
     Arrays are float64 [rows, columns], unless a comment says otherwise.
     """
@@ -102,6 +106,8 @@ class Prediction:
     variance_along: Callable[[Array, Array], Array] | None = None
     # Where an Inf or NaN that the answer does not depend on may reach the output all the same.
     tainted: Array | bool = False
+    # The size of the largest products whose codes a replay cannot know.
+    unknown_products: Array | float = 0.0
     rounding: KernelRounding = "nearest_even"
     # [rows, 1]. The LSE, how far float32 may move it, and how much further a sum of rounded weights may.
     lse: Array | None = None
@@ -135,6 +141,8 @@ class Statement(NamedTuple):
     unknown: tuple[Form, ...] = ()
     # Whether a last bit can make the kernel round a whole row afresh, so that its noise is not the emulation's.
     unsteady: bool = False
+    # Whether the output is rounded in blocks, which the judge cannot undo.
+    rounds_blocks: bool = False
     # Whether the kernel writes +Inf for an LSE that is −Inf or NaN, as FlashAttention does.
     marks_empty_rows: bool = False
 
@@ -158,7 +166,7 @@ def independent_gain(centre: Array, variance: Array, alike: float, count: int) -
     values = np.where(np.isfinite(centre + variance), centre, 0)
     direction = finite(values / row_sums(values, values))
     sigma = np.sqrt(alike * row_sums(direction, direction, finite(variance)))
-    return Gain(direction, sigma, constants.WORST_BINADE * sigmas(count) * sigma, 0 * sigma)
+    return Gain(values, direction, sigma, constants.WORST_BINADE * sigmas(count) * sigma, 0 * sigma)
 
 
 def prints_of(rows: Array) -> Array:

@@ -7,9 +7,10 @@ import numpy as np
 from lpemu.formats.arrays import Array
 from lpemu.formats.devices import Device, rounded, step
 from lpemu.formats.record import BF16, FP32
-from lpemu.pipelines.rope.recipe import RopeRecipe
+from lpemu.pipelines.rope.recipe import OUTPUT, RopeRecipe
+from lpemu.pipelines.rope.run import buffer_formats
 from lpemu.problems.rope import Rope
-from lpemu.tensix.buffers import TILE
+from lpemu.tensix.buffers import BFP_BITS, TILE
 from lpemu.verdict.prediction import Form, Grid, Prediction, Statement, by_shortcut, finite, independent_gain
 
 # Half the last place of the 11-bit adder of Tensix, relative to the larger product.
@@ -34,7 +35,8 @@ def grid(problem: Rope, recipe: RopeRecipe | None) -> Grid:
 
 
 def statement(problem: Rope, recipe: RopeRecipe) -> Statement:
-    return Statement(recipe.rounding)
+    packs = recipe.arithmetic == "tensix" and buffer_formats(problem, recipe)[OUTPUT] in BFP_BITS
+    return Statement(recipe.rounding, rounds_blocks=packs)
 
 
 class errors:

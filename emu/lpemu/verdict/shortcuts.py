@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,10 +33,11 @@ SHORTCUTS = {
 }
 # These bias every value, so they never pass unasked.
 TRUNCATIONS = frozenset({"p-truncated", "output-truncated"})
-_OUTPUT_TRUNCATED = Form("output-truncated")
+_OUTPUT_TRUNCATED, _COARSE = Form("output-truncated"), "coarse-accumulator"
 
 # Forms are compared on a sample of rows. These sizes set the cost of the search, not any limit.
 _SAMPLE_PARTS, _SAMPLE_ROWS, _MOST_SHORTCUTS, _FINALISTS = 8, 64, 4, 3
+_REPLAYS_KEPT = 3
 _LEAST_SHARE = 1 / 8
 # The noise that is tried beside a replay, and in place of one, as multiples of the replay's own.
 _DOUBTS_BESIDE, _DOUBTS_INSTEAD = (1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1), (1 / 4, 1 / 2, 1, 2)
@@ -77,7 +78,9 @@ class Predictor:
     ) -> None:
         self.errors, self.format, self.anchor = errors, format, anchor
         self.statement = statement or Statement("nearest_even")
-        self._replay = functools.lru_cache(3)(lambda forms, rows: errors.replay(forms, np.frombuffer(rows, np.intp)))
+        self._replay = functools.lru_cache(_REPLAYS_KEPT)(
+            lambda forms, rows: errors.replay(forms, np.frombuffer(rows, np.intp))
+        )
         self._exact: dict[tuple[tuple[Form, ...], bytes], Prediction] = {}
 
     def __call__(
@@ -106,7 +109,8 @@ class Predictor:
     def shifts(self, exact: tuple[Form, ...], form: Form, rows: Array) -> tuple[Array, Array | None]:
         """What a form's replay adds to the output, and to the LSE."""
         (out, lse), (new_out, new_lse) = (
-            self._replay((*self.statement.accumulator, *forms), rows.tobytes()) for forms in (exact, (*exact, form))
+            self._replay((*self.statement.accumulator, *forms), rows.tobytes())
+            for forms in (exact, (*exact, form))
         )
         return finite(new_out - out), None if lse is None or new_lse is None else finite(new_lse - lse)
 
@@ -119,7 +123,7 @@ class Predictor:
         trusted: bool = True,
     ) -> Prediction:
         """A replay's error is a gain, which is systematic, and a rest, which is part pattern and part noise."""
-        gain, centre = prediction.gain, finite(prediction.centre)
+        gain, centre = prediction.gain, prediction.gain.row
         careful = finite(careful_variance(prediction, self.format))
         shift_gain = row_sums(gain.direction, shift)
         rest = shift - shift_gain * centre
@@ -129,7 +133,7 @@ class Predictor:
             doubt**2 * pooled * careful,
             constants.STRENGTH_DOUBT * taken.strength * shift_gain,
         )
-        patterns = [doubt * rest, min(doubt, constants.STRENGTH_DOUBT) * taken.strength * rest]
+        patterns = [doubt * rest, constants.STRENGTH_DOUBT * taken.strength * rest]
         variance += patterns[0] ** 2
         if not trusted:
             size = variance.sum(axis=1, keepdims=True) + row_sums(centre, centre) * systematic**2
@@ -140,18 +144,23 @@ class Predictor:
             row_sums(gain.direction, gain.direction, variance) + doubt**2 * pooled * gain.sigma**2
         )
         chance = constants.WORST_BINADE * sigmas(len(shift))
+        lse_size = 0.0 if lse_shift is None else np.hypot(lse_shift, math.sqrt(np.mean(lse_shift**2)))
+        # Where P keeps its codes though the scores move, only the sum that divides the row follows them.
+        sigma = np.hypot(sigma, prediction.replayed * lse_size)
         # Under a recipe, the shift also makes the kernel round otherwise than the emulation.
         replayed = prediction.replayed * prediction.roundings * finite(prediction.variance)
         nudged = flip_share(
             row_sums(shift, shift) * max(taken.strength, doubt) ** 2, finite(replayed).sum(1)[:, None]
         )
         total = prediction.variance + variance + np.maximum(nudged - 1, 0) * replayed
+        total = total + (taken.form.grain * prediction.unknown_products) ** 2
         usual = prediction.share * prediction.variance + variance + nudged * replayed
         inner, growth = prediction.variance_along, finite(total).sum(1) / finite(prediction.variance).sum(1)
         lse, lse_limit = prediction.lse, prediction.lse_limit
         if lse is not None and lse_limit is not None and lse_shift is not None:
             lse = lse + taken.strength * lse_shift
-            lse_limit = lse_limit + chance * doubt * (np.abs(lse_shift) + math.sqrt(np.mean(lse_shift**2)))
+            lse_doubt = max(doubt, constants.STRENGTH_DOUBT)
+            lse_limit = lse_limit + chance * lse_doubt * lse_size
         return dataclasses.replace(
             prediction,
             centre=prediction.centre + taken.strength * shift,
@@ -177,7 +186,9 @@ def careful_variance(prediction: Prediction, format: Format) -> Array:
     rounding = np.minimum(step(size, format) ** 2 / 12, size**2)
     if format.bits <= 8:
         rounding += np.maximum(size - format.max, 0) ** 2
-    variance: Array = prediction.expected + rounding + (prediction.drift + prediction.gain.drift * size) ** 2 / 3
+    variance: Array = (
+        prediction.expected + rounding + (prediction.drift + prediction.gain.drift * size) ** 2 / 3
+    )
     return variance
 
 
@@ -191,10 +202,10 @@ def _misfit_of(observed: Observed, rounding: KernelRounding) -> Callable[[Predic
 
 def _misfit(observed: Observed, low: Array, high: Array, prediction: Prediction) -> Array:
     """Each row's negative log likelihood. Its tails are heavy, so that no few elements outweigh the bulk."""
-    gain, centre = prediction.gain, finite(prediction.centre)
+    gain, centre = prediction.gain, prediction.gain.row
     width = high - low + 2 * prediction.drift
     judged = np.isfinite(width + prediction.variance + prediction.centre)
-    error, width = np.where(judged, (low + high) / 2 - centre, 0), np.where(judged, width, 1)
+    error, width = np.where(judged, (low + high) / 2 - prediction.centre, 0), np.where(judged, width, 1)
     variance = np.where(judged, prediction.variance * prediction.share, 0) + 1e-300
     gain_variance = gain.sigma**2 * prediction.share + gain.drift**2 / 3 + 1e-300
     weights = judged / (variance + width**2 / 12)
@@ -233,29 +244,35 @@ def _sample(examination: Examination) -> Array:
 
 def _best(
     predictor: Predictor, taken: Sequence[Taken], among: Container[str], seen: Observed, rows: Array
-) -> tuple[Taken, float] | None:
+) -> tuple[Taken | None, float]:
     """The form that makes these rows likeliest, and by how much."""
+    if not among:
+        return None, 0
     now, exact = predictor(taken, rows), _replayed(taken)
     misfit, careful = _misfit_of(seen, now.rounding), careful_variance(now, seen.format)
     before, error = misfit(now), finite(seen.values - now.centre)
-    unexplained = finite(Examination(seen, now).beyond_rounding ** 2 / careful).sum(axis=1)
+    at_present = Examination(seen, now)
+    unexplained = finite(at_present.beyond_rounding**2 / careful).sum(axis=1)
     trials: dict[Taken, Array] = {}
     shifts: dict[Form, tuple[Array, Array | None]] = {}
 
+    def predicted(one: Taken) -> Prediction:
+        return (
+            predictor([*taken, one], rows)
+            if one.form.exact
+            else predictor.shifted(now, one, *shifts[one.form])
+        )
+
     def worth(one: Taken) -> float:
         if one not in trials:
-            if one.form.exact:
-                tried = predictor([*taken, one], rows)
-                fit = misfit if tried.rounding == now.rounding else _misfit_of(seen, tried.rounding)
-                trials[one] = before - fit(tried)
-            else:
-                trials[one] = before - misfit(predictor.shifted(now, one, *shifts[one.form]))
+            tried = predicted(one)
+            fit = misfit if tried.rounding == now.rounding else _misfit_of(seen, tried.rounding)
+            trials[one] = before - fit(tried)
         # An inexact form has had many tries, and must do that much better.
         return float(trials[one].sum()) - (0 if one.form.exact else math.log(_TRIES))
 
     candidates = []
-    offered = (*predictor.errors.forms(rows, seen.values, among), *predictor.statement.unknown, _OUTPUT_TRUNCATED)
-    for form in dict.fromkeys(offered):
+    for form in (*predictor.errors.forms(rows, seen.values, among), _OUTPUT_TRUNCATED):
         if form.shortcut not in among or any(form.shortcut == one.form.shortcut for one in taken):
             continue
         shifts[form] = shift, lse_shift = predictor.shifts(exact, form, rows)
@@ -273,22 +290,51 @@ def _best(
         sizes = row_sums(weighted, shifts[form][0])
         votes = finite(1 / np.maximum(sizes, np.median(sizes)))
         fitted = float((votes * row_sums(weighted, error)).sum() / (votes * sizes).sum())
-        strengths = [1.0, fitted] if 1 / 2 <= fitted <= 3 / 2 else [1.0]
+        strengths = [1.0, fitted] if 1 / 3 <= fitted <= 3 / 2 else [1.0]
         candidates += [Taken(form, strength, doubt) for strength in strengths for doubt in _DOUBTS_BESIDE]
         candidates += [Taken(form, 0, doubt) for doubt in _DOUBTS_INSTEAD]
     if not candidates:
-        return None
-    best = max(candidates, key=worth)
+        return None, 0
+    # Of the likeliest few, one that makes the tests pass comes first.
+    ranked = sorted((one for one in candidates if worth(one) > -math.log(_TRIES)), key=worth, reverse=True)
+    passing = (one for one in ranked[: 2 * _TRIES] if Examination(seen, predicted(one)).ok)
+    best = next(passing, max(candidates, key=worth)) if not at_present.ok else max(candidates, key=worth)
     gains = trials[best]
     significant = min(sigmas(1), 0.8 * math.sqrt(len(gains))) * math.sqrt(gains @ gains)
     clear = worth(best) > -math.log(constants.FALSE_ALARM) and gains.sum() >= significant
-    return (best._replace(clear=bool(clear)), worth(best)) if gains.sum() > 0 else None
+    return best._replace(clear=bool(clear)) if gains.sum() > 0 else None, worth(best)
 
 
 def _exceeds_prediction(examination: Examination) -> bool:
     prediction = examination.prediction
     expected = finite(prediction.share * careful_variance(prediction, examination.observed.format))
     return bool(finite(examination.error**2 / expected).mean() > 1 + 8 / math.sqrt(expected.size))
+
+
+def _finest_accumulator(
+    predictor: Predictor, taken: list[Taken], among: Container[str], observed: Observed, rows: Array, places: Array
+) -> tuple[list[Taken], Examination] | None:
+    """The finest coarse accumulator under which the tests pass, if the bulk of the output bears its error.
+
+    Likelihood cannot choose one whose error lies far below P's, and shows only in a few rows or in an average.
+    """
+    seen, now = observed.rows(places), predictor(taken, rows[places])
+    offered = predictor.errors.forms(rows[places], seen.values, {_COARSE}) if _COARSE in among else ()
+    forms = predictor.statement.unknown or [form for form in offered if form.shortcut == _COARSE]
+    shifts = {form: predictor.shifts(_replayed(taken), form, rows[places]) for form in forms}
+    distances = row_sums(finite(seen.values - now.centre) ** 2)
+    careful = row_sums(finite(careful_variance(now, seen.format)))
+    for form in sorted(shifts, key=lambda form: np.sum(shifts[form][0] ** 2)):
+        sizes = row_sums(shifts[form][0] ** 2)
+        is_borne = np.sqrt(np.fmin(distances / sizes, 1)).mean() >= constants.LEAST_BORNE
+        is_hidden = predictor.statement.unknown or np.median(finite(sizes / careful)) < constants.MOST_DOUBT**2
+        for strength, doubt in ((1, 1 / 4), (1, 1), (0, 1)) if is_borne and is_hidden else ():
+            more = [*taken, Taken(form, strength, doubt, clear=True)]
+            if Examination(seen, predictor.shifted(now, more[-1], *shifts[form], trusted=False)).ok:
+                whole = Examination(observed, predictor(more, rows, SHORTCUTS.keys() - {_COARSE}))
+                if whole.ok:
+                    return more, whole
+    return None
 
 
 def search(
@@ -304,17 +350,22 @@ def search(
 
     taken: list[Taken] = []
     whole = first = examined(taken)
-    if whole.misplaced.any() or not among:
+    if whole.misplaced.any():
         return taken, whole
-    places, ok = _sample(whole), whole.ok
+    places, ok, is_sure = _sample(whole), whole.ok, True
     while len(taken) < _MOST_SHORTCUTS and (not ok or _exceeds_prediction(whole)):
-        found = _best(predictor, taken, among, observed.rows(places), rows[places])
-        if found is None or (ok and not (found[0].clear and len(places) >= _SAMPLE_PARTS)):
+        found, worth = _best(predictor, taken, among, observed.rows(places), rows[places])
+        is_plain = found is not None and found.strength > 0 and worth > -math.log(constants.FALSE_ALARM)
+        if not (ok or is_plain) and is_sure and all(one.form.shortcut != _COARSE for one in taken):
+            if passing := _finest_accumulator(predictor, taken, among, observed, rows, places):
+                return passing
+            is_sure = False
+        if found is None or (ok and not (found.clear and len(places) >= _SAMPLE_PARTS)):
             break
-        more = [*taken, found[0]]
+        more = [*taken, found]
         if not ok and not examined(more, places).ok:
             # The whole output would fail too, so it is spared.
-            if not (found[0].clear and found[0].strength):
+            if not is_plain:
                 break
             taken = more
             continue

@@ -87,6 +87,7 @@ class Examination:
         self.misplaced = ~free & np.where(np.isfinite(centre), np.isnan(values) | overflowed, ~agrees)
 
         self.centre, self.drift = self._kept(centre), self._kept(prediction.drift)
+        self.row = self._kept(gain.row)
         self.low, self.high = self._kept(low - centre) - self.drift, self._kept(high - centre) + self.drift
         # An output that overflows or clamps says nothing of its error's size.
         self.measurable = self.judged & np.isfinite(high - low)
@@ -100,8 +101,8 @@ class Examination:
 
         # Where a row's gain dwarfs its noise, the gain is taken out. Elsewhere it counts as noise.
         reach = (gain.limit + gain.drift) / sigmas(len(values))
-        self.apart = np.flatnonzero(reach**2 * row_sums(self.centre, self.centre, 1 / self.variance) > 4)
-        self.gain_pattern = reach * self.centre
+        self.apart = np.flatnonzero(reach**2 * row_sums(self.row, self.row, 1 / self.variance) > 4)
+        self.gain_pattern = reach * self.row
         self.gain_pattern[self.apart] = 0
         self.variance += self.gain_pattern**2
         self.sigma = np.sqrt(self.variance)
@@ -116,7 +117,7 @@ class Examination:
 
     def _excess_without_gain(self, rows: Array) -> Array:
         """Under the gain, within its limit, that leaves the least. That is convex, so halving finds it."""
-        gain, low, high, centre = self.prediction.gain, self.low[rows], self.high[rows], self.centre[rows]
+        gain, low, high, centre = self.prediction.gain, self.low[rows], self.high[rows], self.row[rows]
         limit, pull = (gain.limit + gain.drift)[rows], centre / self.variance[rows]
         least, most = (
             np.clip((self.gains + side * self.hidden_gain)[rows], -limit, limit) for side in (-1, 1)
@@ -176,7 +177,7 @@ class Examination:
         return np.abs(self.excess) / self.element_sigmas
 
     def element_limit(self, row: int, column: int) -> float:
-        gain = self.prediction.gain.limit[row, 0] * abs(self.centre[row, column]) * (row in self.apart)
+        gain = self.prediction.gain.limit[row, 0] * abs(self.row[row, column]) * (row in self.apart)
         return float(self.element_sigmas * self.sigma[row, column] + self.drift[row, column] + gain)
 
     def _element_detail(self, row: int) -> str:
@@ -255,7 +256,7 @@ class Examination:
 
         Drift may push every element one way; and where values crowd into one step, so does the output's rounding.
         """
-        push = np.sign(direction) * (self.drift + self.prediction.gain.drift * np.abs(self.centre))
+        push = np.sign(direction) * (self.drift + self.prediction.gain.drift * np.abs(self.row))
         truncate = self.prediction.rounding == "toward_zero"
         pushed = [self.centre + side * push for side in (-1, 1)]
         means = [(x, rounded(x, self.observed.format, truncate)) for x in pushed]
@@ -276,7 +277,7 @@ class Examination:
 
         terms, total = weights * row_sums(direction, self.error), sums(weights) + _TINY
         low, high = (sums(weights * means) / total for means in self._allowed_means(direction))
-        patterns = (2 * self.prediction.gain.sample * self.centre, *self.prediction.patterns)
+        patterns = (2 * self.prediction.gain.sample * self.row, *self.prediction.patterns)
         shared = sum(np.abs(sums(weights * row_sums(direction, finite(x)))) for x in patterns) / total
         low, high = low.min(axis=1, keepdims=True) - shared, high.max(axis=1, keepdims=True) + shared
         # Heads may be copies of one another, so the whole output is worth no more rows than its prints show.

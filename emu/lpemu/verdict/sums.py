@@ -52,6 +52,10 @@ class Accumulator(NamedTuple):
     # The sum moves to float32 after this many products. With 0 it never does.
     promote_every: int = 0
 
+    @property
+    def form(self) -> Form:
+        return Form("coarse-accumulator", self, exact=False, grain=2.0**-self.rule.bits)
+
 
 def aligned_rule(target: str, format: str = "e4m3fn") -> AlignedSum:
     rule = next(unit.rule for unit in TARGETS[target].units if format in unit.formats)
@@ -64,14 +68,17 @@ def aligned_rule(target: str, format: str = "e4m3fn") -> AlignedSum:
 _FLOORING = [AlignedSum(128, bits, "down", "nearest_even", late_c=LateC()) for bits in (11, 12, 13, 14)]
 # gfx950 cuts the products of each set of 8, and adds the sets with more bits.
 _SETS_OF_8 = AlignedSum(16, 13, rounding="nearest_even", late_c=LateC(), groups=2)
-COARSE_FORMS = [
-    Form("coarse-accumulator", accumulator, exact=False)
-    for accumulator in (
-        *(Accumulator(aligned_rule("sm90"), every) for every in (0, 32, 128, 512, 2048)),
-        *(Accumulator(aligned_rule("sm89"), every) for every in (0, 128)),
+
+
+def coarse_forms(length: int) -> list[Form]:
+    """For sums of this many products. A sum that is split among blocks is promoted at the end of each share."""
+    runs = [0, *(run for run in (32, *(128 << n for n in range(7))) if run < length)]
+    accumulators = (
+        *(Accumulator(aligned_rule("sm90"), run) for run in runs),
+        *(Accumulator(aligned_rule("sm89"), run) for run in runs[:3]),
         *map(Accumulator, (*_FLOORING, _SETS_OF_8)),
     )
-]
+    return [accumulator.form for accumulator in accumulators]
 
 
 def coarse_error(a: Array, b: Array, formats: tuple[Format, Format], accumulator: Accumulator) -> Array:
@@ -152,15 +159,17 @@ def coarse_statement(statement: Statement, unit: Unit, promote_every: int) -> St
     if isinstance(rule, AlignedSum) and rule.bits < FP32.mantissa_bits:
         own = [Accumulator(rule, promote_every)]
         # The nearest model that a probe found for a unit that none fits may be a few bits off.
-        near = [Accumulator(replace(rule, bits=max(rule.bits + off, 2)), promote_every) for off in (-2, -1, 1)]
+        near = [
+            Accumulator(replace(rule, bits=max(rule.bits + off, 2)), promote_every) for off in (-2, -1, 1)
+        ]
     if not (own or unit.evidence == "assumed"):
         return statement
     # No report has an AMD unit cut its running sum, as Hopper's does.
     unknown = [*map(Accumulator, (*_FLOORING, _SETS_OF_8)), *near] if unit.evidence == "assumed" else []
     return statement._replace(
-        accepts=statement.accepts | {"coarse-accumulator"},
-        accumulator=tuple(Form("coarse-accumulator", x, exact=False) for x in own),
-        unknown=tuple(Form("coarse-accumulator", x, exact=False) for x in unknown),
+        accepts=statement.accepts | (set() if unknown else {"coarse-accumulator"}),
+        accumulator=tuple(x.form for x in own),
+        unknown=tuple(x.form for x in unknown),
     )
 
 

@@ -18,6 +18,7 @@ from lpemu.problems.attention import Attention
 from lpemu.truth.attention import Band, bands, real_values, sequence_of_rows, weighted_sum
 from lpemu.verdict import constants
 from lpemu.verdict.attention.shortcuts import (
+    STATED_P,
     Softmax,
     forms_for,
     output,
@@ -25,7 +26,7 @@ from lpemu.verdict.attention.shortcuts import (
     underflow_step,
     weight_format,
 )
-from lpemu.verdict.prediction import Form, Gain, Prediction, by_shortcut, row_sums, sigmas
+from lpemu.verdict.prediction import Form, Gain, Prediction, by_shortcut, finite, row_sums, sigmas
 from lpemu.verdict.sums import cut_by_matrix_unit, product_and_running
 
 # Waves are sampled in pairs. The first pair tells whether any more are needed.
@@ -39,6 +40,7 @@ class _Terms(NamedTuple):
     variance: Tensor
     drift: Tensor
     expected: Tensor
+    products: Tensor
     prints: Tensor
     roundings: Tensor
     lse: Tensor
@@ -76,9 +78,7 @@ class AttentionErrors:
 
         def variance_along(places: Array, unit: Array) -> Array:
             # The noise has no part along the row itself.
-            unit = unit - terms.direction[places] * row_sums(
-                unit, np.nan_to_num(terms.centre[places], 0, 0, 0)
-            )
+            unit = unit - terms.direction[places] * row_sums(unit, finite(terms.centre[places]))
             return _joined(
                 (band.places, [self._variance_along(band, how, self.device.put(unit[band.places]))])
                 for band in bands(problem, rows[places], self.device)
@@ -88,9 +88,17 @@ class AttentionErrors:
             centre=terms.centre,
             variance=terms.variance,
             drift=terms.drift,
-            gain=Gain(terms.direction, terms.sigma, terms.limit, terms.gain_drift, terms.gain_sample),
+            gain=Gain(
+                finite(terms.centre),
+                terms.direction,
+                terms.sigma,
+                terms.limit,
+                terms.gain_drift,
+                terms.gain_sample,
+            ),
             expected=terms.expected,
             prints=terms.prints,
+            unknown_products=terms.products,
             roundings=terms.roundings,
             variance_along=variance_along,
             tainted=self._tainted[rows],
@@ -150,10 +158,12 @@ def _weight_errors(
         weights * xp.sqrt((constants.ROUNDING_RMS * format.epsilon) ** 2 + logit_error**2),
         0 * logit,
     )
+    if STATED_P in how and how[STATED_P].largest_is_one:
+        errors = xp.where(state.logits == state.peak, weights * logit_error, errors)
     if state.flips is not None:
         errors = errors + weights * xp.expm1(xp.clip(state.flips, 0, 1))
     if (least := underflow_step(problem, state, how)) is not None:
-        errors = xp.maximum(errors, xp.minimum(weights, least / math.sqrt(12)))
+        errors = xp.maximum(errors, (state.logits < state.peak) * xp.minimum(weights, least / math.sqrt(12)))
         lost = _sums(weights * (weights < least / 2))
     return errors, logit_error, lost
 
@@ -183,9 +193,11 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     o, running = product_and_running(w, v)
     errors, logit_error, lost = _weight_errors(problem, state, how)
     squares = errors**2
+    relative = xp.sqrt((constants.ROUNDING_RMS * format.epsilon) ** 2 + logit_error**2)
 
     # Independent errors. Columns count by how little they err, so that an outlier channel does not set the gain.
     expected = squares @ v**2
+    products = w**2 @ v**2 if STATED_P in how else expected / relative**2
     direction = _finite(o / expected)
     direction = _finite(direction / _sums(direction * o))
     b = direction @ v.T
@@ -193,8 +205,7 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     gain_variance, weight_variance = _sums(weighted * b), _sums(squares)
     variance = xp.clip(expected - 2 * o * (weighted @ v) + o**2 * gain_variance, 0, None)
     # A kernel that sums the rounded P has bⱼ − 1 in place of bⱼ. Its largest p is exact.
-    top = w >= xp.exp(state.peak - state.lse) * (1 - 1e-12)
-    shifted = xp.where(top, 0, b - 1)
+    shifted = xp.where(state.logits == state.peak, 0, b - 1)
     gain_variance = xp.maximum(gain_variance, _sums(squares * shifted**2))
     half_step = format.epsilon / 2 + z * logit_error
 
@@ -232,7 +243,6 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
 
     # No δⱼ exceeds half a step. Equal keys can all reach that, but then add up to no more than one key does.
     reach = xp.maximum(_sums(errors * abs(b)), _sums(errors * abs(shifted)))
-    relative = xp.sqrt((constants.ROUNDING_RMS * format.epsilon) ** 2 + logit_error**2)
     chance = z * constants.WORST_BINADE
     limit = xp.minimum(chance * sigma, reach * half_step / relative)
     limit = xp.minimum(limit, half_step + chance * xp.sqrt(gain_variance * coherence))
@@ -248,12 +258,14 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     sum_error = constants.CUT_PER_PRODUCT * (keys / 4 + 8) + z * logit_error * _finite(
         xp.exp(band.sink - state.lse)
     )
-    bias = constants.ROUNDING_BIAS * format.epsilon**2
+    # A fast exp does not give exactly 1 for the largest weight, which then has one rounding error in every row.
+    fast_exp = constants.FAST_EXP_ERROR * (format.bits <= 16) * xp.amax(w, axis=1, keepdims=True)
+    bias = constants.ROUNDING_BIAS * format.epsilon**2 + fast_exp
     # Weights below float32's normal range may be flushed, and so may sums.
     flushed = FP32.min_normal * keys
     if (band.sink - xp.amax(state.logits, axis=1, keepdims=True) > -math.log(FP32.min_normal) / 2).any():
         flushed = flushed + FP32.min_normal * ((xp.ones_like(w) * (state.logits > -np.inf)) @ abs(v))
-    drift = cut_by_matrix_unit(running, _finite(expected / coherence / relative**2), keys) + _finite(flushed)
+    drift = cut_by_matrix_unit(running, products, keys) + _finite(flushed)
     weight_sigma = xp.sqrt(xp.maximum(weight_variance, sum_together / count))
     rounded_sum = xp.minimum(chance * weight_sigma, _sums(errors) * half_step / relative) + bias + lost
     return _Terms(
@@ -266,6 +278,7 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
         ),
         drift=drift,
         expected=expected,
+        products=xp.sqrt(products),
         prints=xp.hstack(prints),
         roundings=1 - (logit_error / relative) ** 2,
         lse=state.lse,

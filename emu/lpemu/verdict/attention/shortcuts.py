@@ -1,5 +1,6 @@
 """Attention's shortcuts: the forms that each takes, and their replay on a band of rows."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,12 +16,20 @@ from lpemu.problems.attention import Attention
 from lpemu.truth.attention import Band, logits_of, softmax_with_sink, weighted_sum
 from lpemu.verdict import constants
 from lpemu.verdict.prediction import Form, Statement
-from lpemu.verdict.sums import COARSE_FORMS, NarrowSum, coarse_error, coarse_statement, sixteen_bit_formats
+from lpemu.verdict.sums import NarrowSum, coarse_error, coarse_forms, coarse_statement, sixteen_bit_formats
 
-# Not a shortcut: the size of a recipe's own rounding of P, as its format and the factor that P carries.
+# Not a shortcut: the size of a recipe's own rounding of P.
 STATED_P = "stated P"
 # The running maximum of a replay moves after this many keys. A kernel's moves at nearly the same ones.
 _KEY_TILE = 64
+
+
+class StatedP(NamedTuple):
+    format: Format
+    # The factor that P carries, if P can underflow.
+    factor: float | None
+    # Whether the largest p of a row is always 1, which no last bit of a score can change.
+    largest_is_one: bool
 
 
 class Prescale(NamedTuple):
@@ -55,7 +64,7 @@ def formats_of(problem: Attention) -> tuple[Format, Format, Format]:
 def weight_format(problem: Attention, forms: Mapping[str, Any]) -> Format:
     """P is an operand of the second product. A V that is narrower than Q is widened for it."""
     q, _, v = formats_of(problem)
-    format: Format = forms[STATED_P][0] if STATED_P in forms else q if q.bits > v.bits else v
+    format: Format = forms[STATED_P].format if STATED_P in forms else q if q.bits > v.bits else v
     return TF32 if format == FP32 and "tf32" in forms else format
 
 
@@ -85,21 +94,24 @@ def forms_for(problem: Attention) -> Iterator[Form]:
             for order, sums_rounded in ((1, False), (-1, False), (1, True), (0, False)):
                 yield Form("unscaled-p", RoundedP(factor, order, sums_rounded), False)
     if q.bits <= 8 and k.bits <= 8:
-        yield from COARSE_FORMS
+        yield from coarse_forms(max(problem.dim, problem.key_columns))
 
 
 def statement(problem: Attention, recipe: AttentionRecipe) -> Statement:
     format = p_format(problem, recipe)
     underflows = recipe.p_scaling != "group" and format.exponent_bits < 8
-    is_plain = format == weight_format(problem, {}) and not underflows
-    stated = Form(STATED_P, (format, p_factor(problem, recipe) if underflows else None))
+    stated = StatedP(format, p_factor(problem, recipe) if underflows else None, not recipe.lazy_rescale)
     statement = Statement(
         rounding=recipe.out_rounding or "nearest_even",
-        forms=() if is_plain else (stated,),
+        forms=(Form(STATED_P, stated),),
         unsteady=bool(recipe.lazy_rescale),
         marks_empty_rows=recipe.math_library == "cuda",
     )
-    return coarse_statement(statement, make_plan(problem, recipe).units.qk, 0) if problem.formats[0].bits <= 8 else statement
+    return (
+        coarse_statement(statement, make_plan(problem, recipe).units.qk, 0)
+        if problem.formats[0].bits <= 8
+        else statement
+    )
 
 
 class Softmax(NamedTuple):
@@ -182,13 +194,11 @@ def output(problem: Attention, band: Band, forms: Mapping[str, Any], device: Dev
     unit = xp.nan_to_num(xp.exp(state.peak - state.lse), posinf=1) * largest_descale
     p = xp.nan_to_num(weights * largest_descale / unit)
     if "coarse-accumulator" in forms and format.bits <= 8:
-        top = 2.0**format.max_exponent
-        codes = on_host(rounded(p * top, format) * band.v_descale.T / largest_descale)
+        # Scaled by groups, no p underflows; and a unit that floors takes a whole place from each tiny product.
+        unbounded = dataclasses.replace(BF16, mantissa_bits=format.mantissa_bits)
+        codes = on_host(rounded(p, unbounded) * band.v_descale.T / largest_descale)
         held = BF16, _operand_formats(problem, format, formats_of(problem)[2])[1]
-        out = (
-            out
-            + device.put(coarse_error(codes, on_host(band.v), held, forms["coarse-accumulator"])) * unit / top
-        )
+        out = out + device.put(coarse_error(codes, on_host(band.v), held, forms["coarse-accumulator"])) * unit
     if "accumulator-16-bit" in forms:
         held_v = v / largest_descale
         out = out + (forms["accumulator-16-bit"].product(p, held_v)[0] - p @ held_v) * unit
@@ -214,7 +224,7 @@ def _unit_weight(band: Band, state: Softmax, how: RoundedP, device: Device) -> T
 def underflow_step(problem: Attention, state: Softmax, forms: Mapping[str, Any]) -> Tensor | None:
     """The step between subnormal values of P, as a weight, where the kernel cannot scale P clear of them."""
     xp, format = library_of(state.lse), weight_format(problem, forms)
-    factor = forms[STATED_P][1] if STATED_P in forms else None
+    factor = forms[STATED_P].factor if STATED_P in forms else None
     if factor is None and format.exponent_bits >= 4:
         return None
     # With so few exponents, P underflows even under the best scale.
