@@ -42,7 +42,9 @@ class Inputs(NamedTuple):
 
     def real(self, dtype=torch.float64):
         """With the descales applied."""
-        return [x.to(dtype) * _spread(s, x).to(dtype) for x, s in zip(self.tensors, self.descales, strict=True)]
+        return [
+            x.to(dtype) * _spread(s, x).to(dtype) for x, s in zip(self.tensors, self.descales, strict=True)
+        ]
 
     def problem(self, out_dtype):
         out_format = str(out_dtype).removeprefix("torch.")

@@ -65,7 +65,9 @@ def flex(inputs):
     from torch.nn.attention.flex_attention import create_block_mask
 
     q, k, v = inputs.tensors
-    mask = create_block_mask(lambda b, h, i, j: i >= j, 1, 1, q.shape[2], k.shape[2]) if inputs.causal else None
+    mask = (
+        create_block_mask(lambda b, h, i, j: i >= j, 1, 1, q.shape[2], k.shape[2]) if inputs.causal else None
+    )
     return _compiled_flex()(*_repeated(inputs), block_mask=mask)
 
 
@@ -87,7 +89,9 @@ def gpt_oss(inputs):
     q, k, v = (x.transpose(1, 2).contiguous() for x in inputs.tensors)
     start = torch.zeros(1, dtype=torch.int32, device=q.device)
     grouped = q.view(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    return attention(grouped, k, v, inputs.sink, q.shape[3] ** -0.5, None, start).view(q.shape).transpose(1, 2)
+    return (
+        attention(grouped, k, v, inputs.sink, q.shape[3] ** -0.5, None, start).view(q.shape).transpose(1, 2)
+    )
 
 
 _VLLM_FILES = (
@@ -106,12 +110,18 @@ class _VllmKernelsAlone(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if name.removeprefix("vllm.") in _VLLM_FILES:
             files = (Path(folder, *name.split(".")).with_suffix(".py") for folder in sys.path)
             return importlib.util.spec_from_file_location(name, next(filter(Path.exists, files)))
-        return importlib.machinery.ModuleSpec(name, self, is_package=True) if name.split(".")[0] == "vllm" else None
+        return (
+            importlib.machinery.ModuleSpec(name, self, is_package=True)
+            if name.split(".")[0] == "vllm"
+            else None
+        )
 
     def exec_module(self, module):
         import triton
 
-        platform = MagicMock(**{f"is_{x}.return_value": False for x in ("rocm", "xpu", "device_capability_family")})
+        platform = MagicMock(
+            **{f"is_{x}.return_value": False for x in ("rocm", "xpu", "device_capability_family")}
+        )
         platform.fp8_dtype.return_value = torch.float8_e4m3fn
         modes = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
         vars(module).update(
@@ -149,7 +159,13 @@ def vllm_paged(inputs, page=16, segments=16):
     scratch = functools.partial(torch.empty, len(q), q.shape[1], segments, device=q.device)
     module.unified_attention(
         *(q, paged(k), paged(v), out, ints([0, len(q)]), len(q), ints([len(k)]), len(k), q.shape[2] ** -0.5),
-        *(True, (-1, -1), table.int()[None], 0, *(x if x is None else x.reshape(1, 1) for x in inputs.descales)),
+        *(
+            True,
+            (-1, -1),
+            table.int()[None],
+            0,
+            *(x if x is None else x.reshape(1, 1) for x in inputs.descales),
+        ),
         *(8, segments, scratch(q.shape[2]), scratch(), scratch()),
         sinks=inputs.sink,
         kv_quant_mode=module.KVQuantMode(int(k.itemsize == 1)),
@@ -217,14 +233,18 @@ ON_GPU = {
     **_each("FlashAttention-3 split", functools.partial(flash3, 0), "fp8", 3, _FP8_ATTENTION),
     **_each("gpt-oss", gpt_oss, "bf16", 3, (), ("prefill", "sink")),
     **_each("vLLM paged", vllm_paged, "bf16", 3, (), ("causal", "sink")),
-    "vLLM paged, fp8 cache": Kernel(vllm_paged, ("bf16", "fp8", "fp8"), ("dequantized-kv",), ("causal", "sink")),
+    "vLLM paged, fp8 cache": Kernel(
+        vllm_paged, ("bf16", "fp8", "fp8"), ("dequantized-kv",), ("causal", "sink")
+    ),
     **_each("vLLM paged", vllm_paged, "fp8", 3, _FP8_ATTENTION, ("causal",)),
     **_each("cuBLAS", matmul, "bf16 fp16", 2, ("splits-16-bit",)),
     **_each("cuBLAS", matmul, "fp32", 2),
     **_each("cuBLAS with tf32", functools.partial(matmul, tf32=True), "fp32", 2, ("tf32",)),
     **_each("cuBLAS", scaled_mm, "fp8", 2, _HOPPER_FP8),
     **_each("cuBLAS to fp32", functools.partial(scaled_mm, out=torch.float32), "fp8", 2, _HOPPER_FP8),
-    **_each("cuBLAS fast, by rows", functools.partial(scaled_mm, fast=True), "fp8", 2, _HOPPER_FP8, (), _ROWS),
+    **_each(
+        "cuBLAS fast, by rows", functools.partial(scaled_mm, fast=True), "fp8", 2, _HOPPER_FP8, (), _ROWS
+    ),
     **_each("vLLM Triton GEMM", vllm_matmul, "bf16", 2),
     **_each("vLLM Triton GEMM", vllm_matmul, "fp32", 2, ("tf32",)),
     **_each("vLLM Triton GEMM", vllm_scaled_mm, "fp8", 2, _HOPPER_FP8, (), _ROWS),

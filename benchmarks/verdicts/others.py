@@ -15,18 +15,33 @@ import numpy as np
 import torch
 
 from benchmarks.verdicts import planted
-from benchmarks.verdicts.cases import KINDS, Case, Inputs, attention_tensors, gemm_tensors, narrowed, real_layers
+from benchmarks.verdicts.cases import (
+    KINDS,
+    Case,
+    Inputs,
+    attention_tensors,
+    gemm_tensors,
+    narrowed,
+    real_layers,
+)
 from benchmarks.verdicts.kernels import ON_CPU, ON_GPU
 from benchmarks.verdicts.peer_rules import RULES, accepting
 from lpemu.formats.devices import Device
 from lpemu.verdict.judge import Judge
-from lpemu.verdict.shortcuts import careful_variance
+from lpemu.verdict.predictor import careful_variance
 
 SAMPLE = Path(__file__).resolve().parents[3] / "shared/samples/smollm2-layer12.safetensors"
 # Queries and keys; and a GEMM's M, K and N. The first few of each are small enough to keep.
 LENGTHS = [(1, 1000), (4, 4096), (48, 48), (1, 16384), (200, 200), (77, 2050), (1024, 1024)]
 LONG_LENGTHS = [(1, 131072), (16, 32768), (4096, 4096), (128, 131072)]
-SIZES = [(1, 4096, 256), (16, 16384, 64), (32, 1024, 128), (200, 512, 384), (64, 8192, 256), (1024, 4096, 1024)]
+SIZES = [
+    (1, 4096, 256),
+    (16, 16384, 64),
+    (32, 1024, 128),
+    (200, 512, 384),
+    (64, 8192, 256),
+    (1024, 4096, 1024),
+]
 _LARGEST_KEPT, _LEAST_WORK_FOR_GPU = 1 << 13, 1 << 30
 
 
@@ -44,7 +59,17 @@ def draw_case(name, kernel, number, seed, long) -> Case:
     if "few" in kernel.needs:
         dim, causal = 128, True
     causal = causal or bool({"causal", "prefill"} & set(kernel.needs))
-    return Case(name, kind, case_seed, queries, keys, dim, heads, kv_heads, causal and (queries == keys or "square" not in kernel.needs))
+    return Case(
+        name,
+        kind,
+        case_seed,
+        queries,
+        keys,
+        dim,
+        heads,
+        kv_heads,
+        causal and (queries == keys or "square" not in kernel.needs),
+    )
 
 
 def inputs_of(case: Case, kernel, real: Path) -> Inputs:
@@ -61,7 +86,9 @@ def outcome(judge: Judge, out, takes) -> tuple[str, object]:
     verdict = judge.verdict(out)
     if verdict.status == "fail" and verdict.shortcuts and set(verdict.shortcuts) <= set(takes):
         allowed = judge.verdict(out, allow=frozenset(verdict.shortcuts))
-        return {"pass": "named", "fail": "false alarm", "blind": "blind"}[allowed.status], verdict if allowed.ok else allowed
+        return {"pass": "named", "fail": "false alarm", "blind": "blind"}[
+            allowed.status
+        ], verdict if allowed.ok else allowed
     return "false alarm" if verdict.status == "fail" else verdict.status, verdict
 
 
@@ -73,12 +100,21 @@ def trial(case: Case, kernel, options):
     judge = Judge(problem, None, Device(out.device if out.is_cuda and is_large else None))
     status, verdict = outcome(judge, out, kernel.takes)
     seconds, peers = time.monotonic() - start, accepting(inputs, problem, truth, out.dtype)
-    facts = {"case": case._asdict(), "shortcuts": verdict.shortcuts, "ratio": verdict.ratio, "seconds": seconds}
+    facts = {
+        "case": case._asdict(),
+        "shortcuts": verdict.shortcuts,
+        "ratio": verdict.ratio,
+        "seconds": seconds,
+    }
     text = str(verdict) if status in ("false alarm", "blind") or verdict.margin > 0.9 else ""
-    records = [facts | {"fault": None, "status": status, "margin": verdict.margin, "peers": peers(out), "text": text}]
+    records = [
+        facts | {"fault": None, "status": status, "margin": verdict.margin, "peers": peers(out), "text": text}
+    ]
 
     with np.errstate(all="ignore"):
-        variance = careful_variance(judge.careful, problem.out_format).reshape(-1, out.shape[-2] * out.shape[-1])
+        variance = careful_variance(judge.careful, problem.out_format).reshape(
+            -1, out.shape[-2] * out.shape[-1]
+        )
     careful_error, random = np.sqrt(variance.sum(axis=1)), np.random.RandomState(case.seed)
     # Where the kernel's own shortcut dwarfs a careful kernel's error, the fault goes into a careful one.
     host = kernel.run if status == "pass" else functools.partial(planted.careful, out_dtype=out.dtype)
@@ -86,19 +122,25 @@ def trial(case: Case, kernel, options):
     faults, head = planted.faults(inputs, host, sound, truth, careful_error, random)
     for name in random.permutation(list(faults))[: options.faults]:
         faulty = faults[name]()
-        error, own = (float((x.double() - truth).reshape(len(careful_error), -1)[head].norm()) for x in (faulty, sound))
+        error, own = (
+            float((x.double() - truth).reshape(len(careful_error), -1)[head].norm()) for x in (faulty, sound)
+        )
         if error >= planted.EXPOSED * careful_error[head] and error > 1.2 * own:
             verdict = judge.verdict(faulty)
             found = {"fault": str(name), "status": verdict.status, "size": error / careful_error[head]}
             text = "" if verdict.status == "fail" else str(verdict)
-            records.append(facts | found | {"shortcuts": verdict.shortcuts, "peers": peers(faulty), "text": text})
+            records.append(
+                facts | found | {"shortcuts": verdict.shortcuts, "peers": peers(faulty), "text": text}
+            )
     return records, out.cpu()
 
 
 def trials(name, numbers, options):
     torch.set_num_threads(1)
     kernel, records, kept = (ON_GPU if options.device == "cuda" else ON_CPU)[name], [], {}
-    has_layers = options.real.exists() and any(("x" if len(kernel.formats) == 2 else "q") in x for x in real_layers(options.real))
+    has_layers = options.real.exists() and any(
+        ("x" if len(kernel.formats) == 2 else "q") in x for x in real_layers(options.real)
+    )
     for number in numbers:
         case = draw_case(name, kernel, number, options.seed, options.device == "cuda")
         if time.time() > options.deadline or (case.kind == "real" and not has_layers):
@@ -106,7 +148,9 @@ def trials(name, numbers, options):
         try:
             found, out = trial(case, kernel, options)
         except Exception as error:
-            records.append({"case": case._asdict(), "fault": None, "status": "did not run", "text": repr(error)[:600]})
+            records.append(
+                {"case": case._asdict(), "fault": None, "status": "did not run", "text": repr(error)[:600]}
+            )
             continue
         records += found
         if out.numel() <= _LARGEST_KEPT * (1 if found[0]["status"] in ("pass", "named") else 32):
@@ -116,10 +160,17 @@ def trials(name, numbers, options):
 
 def report(records) -> str:
     sound = [x for x in records if x["fault"] is None and x["status"] != "did not run"]
-    lines = ["| Kernel | Runs | Pass | Fail, name a true shortcut, pass with it | Blind | False alarms |", "|---" * 6 + "|"]
+    lines = [
+        "| Kernel | Runs | Pass | Fail, name a true shortcut, pass with it | Blind | False alarms |",
+        "|---" * 6 + "|",
+    ]
     for name in dict.fromkeys(x["case"]["kernel"] for x in sound):
         counts = collections.Counter(x["status"] for x in sound if x["case"]["kernel"] == name)
-        lines.append(f"| {name} | {counts.total()} | " + " | ".join(str(counts[x]) for x in ("pass", "named", "blind", "false alarm")) + " |")
+        lines.append(
+            f"| {name} | {counts.total()} | "
+            + " | ".join(str(counts[x]) for x in ("pass", "named", "blind", "false alarm"))
+            + " |"
+        )
     lines += ["", f"| Wrong answers | of | lpemu | {' | '.join(RULES)} |", "|---" * (3 + len(RULES)) + "|"]
     groups = {"Correct kernels rejected": sound}
     for name in sorted({x["fault"] for x in records} - {None}):
@@ -130,9 +181,17 @@ def report(records) -> str:
         answers = [[x["peers"][rule] for x in group if x["peers"][rule] is not None] for rule in RULES]
         cells = [f"{x.count(is_fault)}" + (f" of {len(x)}" if len(x) < len(group) else "") for x in answers]
         lines.append(f"| {title} | {len(group):,} | {ours} | {' | '.join(cells)} |")
-    misnamed = sum(not set(x["shortcuts"]) <= set((ON_CPU | ON_GPU)[x["case"]["kernel"]].takes) for x in sound)
+    misnamed = sum(
+        not set(x["shortcuts"]) <= set((ON_CPU | ON_GPU)[x["case"]["kernel"]].takes) for x in sound
+    )
     unrun = sum(x["status"] == "did not run" for x in records)
-    return "\n".join([*lines, "", f"Runs that name a shortcut which the kernel does not take: {misnamed}. Did not run: {unrun}."])
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"Runs that name a shortcut which the kernel does not take: {misnamed}. Did not run: {unrun}.",
+        ]
+    )
 
 
 def main() -> None:
@@ -142,7 +201,9 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=3, help="planted in each run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="a part of the kernels' names")
-    parser.add_argument("--real", type=Path, default=SAMPLE, help="real inputs, as benchmarks.verdicts.layers writes")
+    parser.add_argument(
+        "--real", type=Path, default=SAMPLE, help="real inputs, as benchmarks.verdicts.layers writes"
+    )
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no run after this long")
     parser.add_argument("--output", type=Path, help="a folder for every run's record, and the small outputs")
@@ -153,11 +214,18 @@ def main() -> None:
     names.sort(key=lambda name: not name.startswith(("Flex", "vLLM paged", "gpt", "FlashAttention-3")))
     records, kept = [], {}
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for found, outputs in pool.map(functools.partial(trials, numbers=range(options.runs), options=options), names):
+        for found, outputs in pool.map(
+            functools.partial(trials, numbers=range(options.runs), options=options), names
+        ):
             records, kept = records + found, kept | outputs
             for x in found:
                 if x["status"] in ("false alarm", "did not run") or (x["fault"] and x["status"] == "pass"):
-                    print(x["fault"] or x["status"], *x["case"].values(), x["text"].partition("\n")[0][:150], file=sys.stderr)
+                    print(
+                        x["fault"] or x["status"],
+                        *x["case"].values(),
+                        x["text"].partition("\n")[0][:150],
+                        file=sys.stderr,
+                    )
             if options.output:
                 (options.output / "runs.json").write_text(json.dumps(records))
                 np.savez_compressed(options.output / "outputs.npz", **kept)

@@ -17,10 +17,14 @@ def reference(inputs, dtype=torch.float64, keep=None, narrow=None):
     keys, parts = torch.arange(k.shape[2], device=q.device), []
     for rows in torch.arange(q.shape[2], device=q.device).split(max(_LOGITS_AT_ONCE // k[..., 0].numel(), 1)):
         seen = (keys <= rows[:, None] + k.shape[2] - q.shape[2]) | (not inputs.causal)
-        logits = (q[:, :, rows] @ k.mT * q.shape[3] ** -0.5).where(seen if keep is None else seen & keep, -torch.inf)
+        logits = (q[:, :, rows] @ k.mT * q.shape[3] ** -0.5).where(
+            seen if keep is None else seen & keep, -torch.inf
+        )
         peak = logits.amax(-1, keepdim=True).nan_to_num(neginf=0)
         p = (logits - peak).exp()
-        total = p.sum(-1, keepdim=True) + (0 if inputs.sink is None else (inputs.sink[:, None, None] - peak).exp())
+        total = p.sum(-1, keepdim=True) + (
+            0 if inputs.sink is None else (inputs.sink[:, None, None] - peak).exp()
+        )
         parts.append(((narrow(p) if narrow else p) @ v / total).nan_to_num())
     return torch.cat(parts, 2)
 
@@ -62,10 +66,14 @@ def faults(inputs, run, out, truth, careful_error, random):
         """A tile of the second operand's, or of K and V, holds the one before it."""
         at, tensors = tile(count), list(inputs.tensors)
         for index in range(1, len(tensors)):
-            bits = tensors[index].view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensors[index].itemsize])
+            bits = tensors[index].view(
+                {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensors[index].itemsize]
+            )
             along_keys = bits.clone().movedim(-1 if is_gemm else -2, 0)
             along_keys[at] = along_keys.roll(count, 0)[at]
-            tensors[index] = along_keys.movedim(0, -1 if is_gemm else -2).contiguous().view(tensors[index].dtype)
+            tensors[index] = (
+                along_keys.movedim(0, -1 if is_gemm else -2).contiguous().view(tensors[index].dtype)
+            )
         return with_head(by_head(run(inputs._replace(tensors=tuple(tensors))))[head])
 
     def plus(error):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import lpemu as lp
+from benchmarks.verdicts.ck_matrix import mistakes
 from benchmarks.verdicts.ck_trials import (
     ACCUMULATORS,
     CK_MATRIX,
@@ -18,7 +19,6 @@ from benchmarks.verdicts.ck_trials import (
     sound_variant,
     trials,
 )
-from benchmarks.verdicts.ck_matrix import mistakes
 from lpemu.targets.record import Exp2, Unit
 from lpemu.targets.rules import AlignedSum, LateC
 from tests.verdict.numpy_kernel import flash, floored_product

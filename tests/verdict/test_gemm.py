@@ -16,7 +16,9 @@ DATA = {
     "heavy-tailed": lambda shape: RANDOM.standard_t(2, shape).clip(-200, 200),
     "subnormal": lambda shape: RANDOM.normal(size=shape) * 2.0 ** RANDOM.integers(-12, -4, shape),
 }
-FLOORING = lp.Target("flooring", (Unit(("e4m3fn",), AlignedSum(128, 11, "down", "nearest_even", late_c=LateC(c_bits=26))),))
+FLOORING = lp.Target(
+    "flooring", (Unit(("e4m3fn",), AlignedSum(128, 11, "down", "nearest_even", late_c=LateC(c_bits=26))),)
+)
 SOUND = {
     "fp16": [
         *map(lp.get_recipe, ("sm70", "sm90", "gfx942", "gfx1201", "gfx1250")),

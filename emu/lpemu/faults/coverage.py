@@ -37,9 +37,9 @@ def coverage(problem: Any, recipe: RecipeLike) -> list[Coverage]:
                 outcome = "no effect"
                 continue
             outcome = "too small"
-            if judge.verdict(result.out).status == "fail":
+            if judge.rejects(result.out):
                 outcome = "caught"
-            elif result.lse is not None and judge.verdict(result.out, result.lse).status == "fail":
+            elif result.lse is not None and judge.rejects(result.out, result.lse):
                 outcome = "caught with LSE"
             break
         rows.append(Coverage(fault.name, outcome, "" if outcome == "caught" else fault.needs))

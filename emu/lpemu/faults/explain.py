@@ -25,7 +25,7 @@ from lpemu.verdict.check import refuse_unused
 from lpemu.verdict.judge import Judge
 from lpemu.verdict.outputs import output_values
 from lpemu.verdict.prediction import finite
-from lpemu.verdict.shortcuts import allowed_shortcuts
+from lpemu.verdict.shortcuts import SHORTCUTS, allowed_shortcuts
 from lpemu.verdict.verdict import Verdict
 
 # A fault fits if it leaves this little of the error; or if it removes a fair share, at about its own
@@ -138,7 +138,18 @@ def explain(
         if not judge.verdict(values / np.float32(seen.fitted_gain(correct)), lse, allow=allowed).ok:
             fitting = [other for other in fitting if other is not fit]
     suspects = _ranked(fitting, before)
-    if verdict.status == "fail" and not (suspects and suspects[0].share >= _CLEAR_SHARE):
+    if verdict.shortcuts:
+        # A fitted gain takes up most of a coarse accumulator's error, and would hide the cause.
+        suspects = [suspect for suspect in suspects if suspect.name != "gain" or not verdict.reason]
+        notes += [
+            f"The output shows the shortcut {name}: the kernel {SHORTCUTS[name]}."
+            for name in verdict.shortcuts
+        ]
+    if (
+        verdict.status == "fail"
+        and not verdict.reason
+        and not (suspects and suspects[0].share >= _CLEAR_SHARE)
+    ):
         notes += _hints(judge, verdict, [] if suspects else fits, before)
     if suspects and verdict.status != "fail":
         notes.append(
@@ -149,7 +160,7 @@ def explain(
 
 def _sound_spread(judge: Judge) -> float:
     """The relative distance that two careful kernels keep: that of a half step, where the RMS is a rounding's."""
-    if not len(judge.rows):
+    if not len(judge.layout.rows):
         return 0.0
     careful = judge.careful
     squares = finite(careful.expected + careful.drift**2).sum(axis=1) / finite(careful.centre**2).sum(axis=1)

@@ -199,7 +199,7 @@ def _compared(fuzzer: Fuzzer, problem: Any, out: Any, lse: Any) -> Outcome:
         return Outcome(problem, "wrong" if beyond_limits else "bits", str(verdict), out, lse)
     if fuzzer.exact_lse and lse is not None:
         actual, expected = judge.lse_values(lse), judge.expected_lse
-        assert actual is not None
+        assert actual is not None and expected is not None
         if count := np.count_nonzero(differing(actual, expected)):
             return Outcome(problem, "bits", f"FAIL: {count} values of the LSE have other bits", out, lse)
     return Outcome(problem, "blind" if verdict.status == "blind" else "exact" if verdict.exact else "close")

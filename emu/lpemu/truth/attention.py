@@ -170,7 +170,7 @@ def _bias(problem: Attention, index: int, heads: Array, rows: Array, columns: Ar
     batch, queries, keys = problem.sequences[index]
     if problem.bias is not None:
         whole = np.broadcast_to(problem.bias, (*problem.lse_shape, problem.key_columns))
-        return whole[batch][heads[:, None], queries.start + rows[:, None], columns]
+        return np.asarray(whole[batch][heads[:, None], queries.start + rows[:, None], columns])
     if problem.alibi is None:
         return None
     centres = alibi_centres(problem.mask, queries.length, keys.length)[rows, None]

@@ -13,11 +13,13 @@ from lpemu.base.checks import unknown
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import encode, to_float32
 from lpemu.formats.record import FP32
+from lpemu.native.float_mode import ieee_mode
 from lpemu.pipelines.output import round_output
 from lpemu.problems.attention import Attention, heads_first
 from lpemu.truth.answer import truth
+from lpemu.verdict.judge import Judge
 from lpemu.verdict.outputs import differing, output_values
-from lpemu.verdict.verdict import Finding, Verdict
+from lpemu.verdict.verdict import Accuracy, Finding, Verdict
 
 CRITERIA = {
     "ck": "Composable Kernel's check since ROCm/rocm-libraries pull request 11526",
@@ -105,7 +107,10 @@ def judge_as_ck(problem: Any, out: Any, lse: Any, criteria: str) -> Verdict:
         raise unknown("criteria", criteria, ["derived", *CRITERIA])
     if not isinstance(problem, Attention):
         raise TypeError(f"criteria {criteria!r} judge attention, not {type(problem).__name__}")
-    values, reference = output_values(out, "out", problem.out_shape, problem.out_format), CkReference(problem)
+    values, reference = (
+        output_values(out, "out", problem.out_shape, problem.out_format).copy(),
+        CkReference(problem),
+    )
     findings = reference.findings(values, criteria)
     if lse is not None:
         findings.append(reference.lse_finding(output_values(lse, "lse", problem.lse_shape, FP32)))
@@ -118,4 +123,6 @@ def judge_as_ck(problem: Any, out: Any, lse: Any, criteria: str) -> Verdict:
         elements=values.size,
         differing=int(np.count_nonzero(differing(values, reference.out))),
         findings=tuple(findings),
+        # What our own tests would catch says nothing of CK's.
+        measure=ieee_mode(lambda: Accuracy(*(Judge(problem, None).accuracy(values)[:3]))),
     )

@@ -1,5 +1,6 @@
 """The errors of GEMM kernels: a careful one's, and each shortcut's. docs/verdict.md derives the formulas."""
 
+import functools
 import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -103,8 +104,8 @@ class errors:
         self._columns: tuple[Any, _Side] | None = None
 
     def _side(self, index: int, entry: tuple[int, ...], lines: Array | slice) -> _Side:
-        first = slice(1)
-        elements, descale = self.problem.part(*((lines, first), (first, lines))[index], entry).sides[index]
+        rows, columns = (slice(1), lines) if index else (lines, slice(1))
+        elements, descale = self.problem.part(rows, columns, entry).sides[index]
         values = elements.dequantize(np.float64) if isinstance(elements, Quantized) else elements
         descale = np.ones((1, 1)) if descale is None else descale.astype(np.float64)
         scale = descale.max(axis=1, keepdims=True)
@@ -246,17 +247,16 @@ class errors:
             for half, rounds in itertools.product(halves, ((True, False), (False, True), (True, True))):
                 narrow = NarrowSum(half, run, *rounds, turns)
                 misses[narrow] = np.fmin(
-                    np.abs(
-                        narrow.total(runs, lambda x, to=dtype_of(half): x.astype(to).astype(np.float32))
-                        * scale
-                        - seen
-                    )
-                    / steps,
+                    np.abs(narrow.total(runs, functools.partial(_through, half)) * scale - seen) / steps,
                     4,
                 ).sum()
         for narrow in sorted(misses, key=misses.__getitem__)[:_FINALISTS]:
             is_chain = narrow.rounds_total and not narrow.turns and narrow.run in _TILES[:4]
             yield Form("accumulator-16-bit" if is_chain else "splits-16-bit", narrow)
+
+
+def _through(format: Format, x: Array) -> Array:
+    return x.astype(dtype_of(format)).astype(np.float32)
 
 
 def _repeats(lines: Array) -> Array:

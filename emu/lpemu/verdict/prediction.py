@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -147,7 +147,7 @@ class Statement(NamedTuple):
     marks_empty_rows: bool = False
 
 
-def by_shortcut(forms: Iterable[Form]) -> Mapping[str, Hashable]:
+def by_shortcut(forms: Iterable[Form]) -> Mapping[str, Any]:
     return {form.shortcut: form.how for form in forms}
 
 

@@ -96,7 +96,8 @@ class Examination:
         self.half_step = np.where(self.measurable, np.maximum(high - values, values - low), 0)
         self.variance = self._kept(prediction.variance) + _TINY**2
         self.gains = row_sums(self.direction, self.error)
-        self.hidden_gain = row_sums(np.abs(self.direction), self.half_step + self.drift)
+        self.rounding_gain = row_sums(np.abs(self.direction), self.half_step)
+        self.hidden_gain = self.rounding_gain + row_sums(np.abs(self.direction), self.drift)
         self.gain_limit = gain.limit + gain.drift + self.hidden_gain + _TINY
 
         # Where a row's gain dwarfs its noise, the gain is taken out. Elsewhere it counts as noise.
@@ -124,17 +125,20 @@ class Examination:
         )
         # One wild element must not drag the others out of their limits.
         most_pull = constants.WORST_BINADE * sigmas(centre.size) * self.sigma[rows] + self.drift[rows]
-        for _ in range(_HALVINGS if len(rows) else 0):
-            middle = (least + most) / 2
-            is_short = row_sums(pull, np.clip(_beyond(low, high, middle * centre), -most_pull, most_pull)) > 0
-            least, most = np.where(is_short, middle, least), np.where(is_short, most, middle)
+        steepness = np.max(np.abs(centre) / self.sigma[rows], axis=1, keepdims=True, initial=0)
+        for _ in range(_HALVINGS):
+            at = np.flatnonzero((most - least) * steepness > 1 / 8)
+            middle = (least[at] + most[at]) / 2
+            beyond = np.clip(_beyond(low[at], high[at], middle * centre[at]), -most_pull[at], most_pull[at])
+            is_short = row_sums(pull[at], beyond) > 0
+            least[at], most[at] = np.where(is_short, middle, least[at]), np.where(is_short, most[at], middle)
         resolution = (most - least) * np.abs(centre)
         return _beyond(low - resolution, high + resolution, least * centre)
 
     def by_part(self, per_row: Array) -> Array:
         return np.add.reduceat(per_row, self.starts)
 
-    def _to_rows(self, per_part: Array) -> Array:
+    def to_rows(self, per_part: Array) -> Array:
         return np.repeat(np.ravel(per_part), self.lengths)
 
     @functools.cached_property
@@ -238,17 +242,17 @@ class Examination:
         squares, usual, freedom = self._column_squares
         # In a few rows the worst binade can meet a large error, as it can in one element.
         limit = _chi_square_limit(usual, freedom / constants.WORST_BINADE**2, squares.size)
-        worst, column = squares.max(axis=1), self._to_rows(squares.argmax(axis=1))
-        size = np.sqrt(self._to_rows(worst))
+        worst, column = squares.max(axis=1), self.to_rows(squares.argmax(axis=1))
+        size = np.sqrt(self.to_rows(worst))
         return Test(
-            size / np.sqrt(self._to_rows(limit)),
+            size / np.sqrt(self.to_rows(limit)),
             lambda row: f"RMS {_sigmas_off(size[row])} in column {column[row]} of {{part}}",
         )
 
     def _parts(self) -> Test:
         squares, usual, freedom = self._column_squares
-        size = np.sqrt(self._to_rows(squares.mean(axis=1)))
-        limit = np.sqrt(self._to_rows(_chi_square_limit(usual, freedom, len(squares))))
+        size = np.sqrt(self.to_rows(squares.mean(axis=1)))
+        limit = np.sqrt(self.to_rows(_chi_square_limit(usual, freedom, len(squares))))
         return Test(size / limit, lambda row: f"RMS {_sigmas_off(size[row])} in {{part}}")
 
     def _allowed_means(self, direction: Array) -> tuple[Array, Array]:
@@ -299,7 +303,7 @@ class Examination:
         return mean[:, 0], used[:, 0], np.where(total > _TINY, telling, np.inf)[:, 0]
 
     def _averaged_test(self, means: Array, used: Array, spelled: Callable[[float], str]) -> Test:
-        per_row, means_per_row = self._to_rows(used[:-1]), self._to_rows(means[:-1])
+        per_row, means_per_row = self.to_rows(used[:-1]), self.to_rows(means[:-1])
         return Test(
             np.maximum(per_row, used[-1]),
             lambda row: (
@@ -338,7 +342,7 @@ class Examination:
 
         The kernel's own gain, and a second rounding of its output, may each hide some of one.
         """
-        rows = (self.gain_limit + np.abs(self.gains) + self.hidden_gain)[:, 0]
+        rows = (self.gain_limit + np.abs(self.gains) + self.rounding_gain)[:, 0]
         rows = np.where(self.direction.any(axis=1), rows, np.inf)
         return rows, np.minimum(np.minimum.reduceat(rows, self.starts), self._gain[1])
 
@@ -354,7 +358,8 @@ def lse_test(values: Array, expected: Array, limit: Array) -> Test:
 
 def _beyond(low: Array, high: Array, x: Array | float) -> Array:
     """The signed distance from x to the interval."""
-    return np.clip(x, low, high) - x
+    distance: Array = np.clip(x, low, high) - x
+    return distance
 
 
 def _sigmas_off(size: float) -> str:

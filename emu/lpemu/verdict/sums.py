@@ -65,7 +65,7 @@ def aligned_rule(target: str, format: str = "e4m3fn") -> AlignedSum:
 
 # CK reports that MI450 floors the 128 products of an instruction to multiples of 2^(e − 13), where e is frexp's
 # exponent of the largest. That e lies up to 2 above the exponent that a rule aligns to, so 11 to 13 bits stay.
-_FLOORING = [AlignedSum(128, bits, "down", "nearest_even", late_c=LateC()) for bits in (11, 12, 13, 14)]
+_FLOORING = [AlignedSum(128, bits, "down", "nearest_even", late_c=LateC()) for bits in (14, 13, 12, 11)]
 # gfx950 cuts the products of each set of 8, and adds the sets with more bits.
 _SETS_OF_8 = AlignedSum(16, 13, rounding="nearest_even", late_c=LateC(), groups=2)
 
@@ -76,7 +76,7 @@ def coarse_forms(length: int) -> list[Form]:
     accumulators = (
         *(Accumulator(aligned_rule("sm90"), run) for run in runs),
         *(Accumulator(aligned_rule("sm89"), run) for run in runs[:3]),
-        *map(Accumulator, (*_FLOORING, _SETS_OF_8)),
+        *map(Accumulator, (_SETS_OF_8, *_FLOORING)),
     )
     return [accumulator.form for accumulator in accumulators]
 

@@ -64,9 +64,8 @@ class Accuracy(NamedTuple):
     row_caught: float | None = None
 
     def lines(self) -> list[str]:
-        lines = [
-            f"  error     {_percent(self.error)}, which is {self.ratio:.3g} times a careful kernel's {_percent(self.careful)}"
-        ]
+        error, careful = _percent(self.error), _percent(self.careful)
+        lines = [f"  error     {error}, which is {self.ratio:.3g} times a careful kernel's {careful}"]
         if self.gain_caught is not None and self.row_caught is not None:
             gain, row = _percent(self.gain_caught), _percent(self.row_caught)
             lines.append(

@@ -120,7 +120,9 @@ class AttentionErrors:
         tainted = np.zeros((*problem.lse_shape, problem.v_dim), bool)
         if problem.mask is not None or problem.bias is not None:
             for index in range(len(problem.sequences)):
-                k, v = (~np.isfinite(real_values(problem, name, index)).all(axis=1) for name in "kv")
+                k, v = (
+                    np.asarray(~np.isfinite(real_values(problem, name, index)).all(axis=1)) for name in "kv"
+                )
                 columns = (v | k.any(axis=1, keepdims=True)).repeat(problem.heads // problem.kv_heads, axis=0)
                 if columns.any():
                     tainted |= (owners == index)[..., None] & columns[:, None]

@@ -1,0 +1,98 @@
+"""Decides whether the shortcuts that an output shows may pass."""
+
+import dataclasses
+import math
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from lpemu.formats.arrays import Array
+from lpemu.verdict import constants
+from lpemu.verdict.accuracy import root_ratio, squared_errors
+from lpemu.verdict.layout import Layout
+from lpemu.verdict.prediction import finite, row_sums
+from lpemu.verdict.predictor import Predictor, Taken
+from lpemu.verdict.search import search
+from lpemu.verdict.shortcuts import SHORTCUTS, TRUNCATIONS
+from lpemu.verdict.statistics import Examination, Observed, Test
+from lpemu.verdict.verdict import Finding
+
+
+class Account(NamedTuple):
+    """The tests under the shortcuts that an output shows, and those among them that need the user's leave."""
+
+    examination: Examination
+    shortcuts: tuple[str, ...] = ()
+    refused: tuple[str, ...] = ()
+    # What the shortcuts that were not allowed cost, as a share of what passes unasked.
+    cost: Test | None = None
+    # Whether the output errs like the refused ones, but not as their replay does.
+    unconfirmed: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.examination.ok and not self.refused
+
+    def findings(self, layout: Layout) -> list[Finding]:
+        findings = [
+            layout.finding(name, test, "proof" if name == "non-finite" else "statistical")
+            for name, test in self.examination.tests.items()
+        ]
+        if self.cost is not None:
+            cost = layout.finding("shortcuts", self.cost, "fixed")
+            is_biased = self.refused and cost.ok and self.examination.ok
+            findings.append(dataclasses.replace(cost, used=math.inf) if is_biased else cost)
+        return findings
+
+    def refusal(self, layout: Layout) -> str:
+        """The refused shortcuts, their cost, and how to accept them."""
+        if not (names := self.refused):
+            return ""
+        does = ", and ".join(f"{SHORTCUTS[name]} ({name})" for name in names)
+        does += "" if self.cost is None else f", at {layout.finding('', self.cost).detail}"
+        allow = f"allow={names[0] if len(names) == 1 else list(names)!r} or --allow {','.join(names)}"
+        if self.unconfirmed:
+            return f"the output errs like a kernel that {does}, but no replay confirms it. If it does, give {allow}"
+        return f"the kernel {does}. To accept that, give {allow}"
+
+
+def account_for(
+    predictor: Predictor, observed: Observed, rows: Array, among: Container[str], allowed: Container[str]
+) -> Account:
+    taken, examination = search(predictor, observed, rows, among)
+    unasked = [one for one in taken if one.form.shortcut not in allowed]
+    if not (examination.ok and unasked):
+        return Account(examination, _names(taken))
+    # An assumed unit may cost anything, but only as far as a replay bears it out.
+    costly, cost = [one for one in unasked if one.form not in predictor.statement.unknown], None
+    if costly:
+        cost = _cost(Examination(observed, predictor([one for one in taken if one not in costly], rows)))
+        refused = [one for one in costly if cost.used.max() > 1 or one.form.shortcut in TRUNCATIONS]
+        if refused:
+            unconfirmed = not all(one.strength for one in refused)
+            return Account(examination, _names(taken), _names(refused), cost, unconfirmed)
+    if doubted := [one for one in unasked if not one.form.exact]:
+        examination = Examination(observed, predictor(taken, rows, trusted=allowed))
+    return Account(examination, _names(taken), () if examination.ok else _names(doubted), cost, True)
+
+
+def _cost(without: Examination) -> Test:
+    squares, careful = (without.by_part(row_sums(x)) for x in squared_errors(without))
+    whole, heads = (
+        root_ratio(squares.sum(), careful.sum()),
+        without.to_rows(np.sqrt(finite(squares / careful))),
+    )
+    used = np.maximum(whole / constants.MOST_RATIO, heads / constants.MOST_HEAD_RATIO)
+    return Test(
+        used,
+        lambda row: (
+            f"{heads[row]:.3g} times a careful kernel's error in {{part}}"
+            if used[row] > whole / constants.MOST_RATIO
+            else f"{whole:.3g} times a careful kernel's error"
+        ),
+    )
+
+
+def _names(taken: Iterable[Taken]) -> tuple[str, ...]:
+    return tuple(one.form.shortcut for one in taken)
