@@ -23,8 +23,9 @@ peers: .venv/installed-peers
 bench: peers
 	$(ONE_THREAD) $(BIN)/python -m benchmarks
 
-bench-verdicts: .venv/installed-dev
-	$(BIN)/python -m benchmarks.verdicts
+bench-verdicts: peers
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.others
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.ck_matrix
 
 exhaustive: .venv/installed
 	$(BIN)/python -m benchmarks.exhaustive

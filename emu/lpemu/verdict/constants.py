@@ -32,6 +32,8 @@ ROUNDING_BIAS = 1 / 12
 # Two roundings of values that lie d apart differ by a step with chance d/step. For a normal d, the variance of
 # their difference is that of one rounding, times this, times the RMS of d over that of one rounding: 2.76.
 FLIP_RATE = math.sqrt(12 * 2 / math.pi)
+# A shortcut's noise is fitted in steps of 2, so it may be this much more than the fit.
+DOUBT_MARGIN = math.sqrt(2)
 
 # Calibrated.
 
@@ -42,8 +44,6 @@ LOGIT_ERROR = 2.0**-24
 # The relative error of a fast polynomial exp, which kernels use where P is narrowed afterwards.
 FAST_EXP_ERROR = 2.0**-13
 # The float32 steps by which a GPU's logarithm may move an LSE whose output has the emulation's bits.
-LSE_STEPS = 4
+LSE_STEPS = 16
 # How far the size of a shortcut's systematic error may lie from that of its replay.
-STRENGTH_DOUBT = 0.3
-# The noise that a sample of rows shows, times this, covers the other rows.
-DOUBT_MARGIN = 1.5
+STRENGTH_DOUBT = 1 / 3

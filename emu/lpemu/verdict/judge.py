@@ -158,9 +158,8 @@ class Judge:
         if self.recipe is not None:
             account = account_for(self.anchored, observed, layout.rows, allow | self.statement.accepts, allow)
             # The limits are never wider than without the recipe, unless its own output needs that.
-            account = (
-                plain if account.ok and not plain.examination.ok and self._emulation_is_careful else account
-            )
+            if account.ok and not (plain.examination.ok or plain.refused) and self._emulation_is_careful:
+                account = plain
         tests = account.examination
         findings = [*([] if different is None else [_bits_finding(different)]), *account.findings(layout)]
         status, reason = "fail", account.refusal(layout)

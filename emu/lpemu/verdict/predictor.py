@@ -27,6 +27,8 @@ class Taken(NamedTuple):
     doubt: float = 0.0
     # Whether the bulk of the output bears it out.
     clear: bool = False
+    # Whether its doubt holds in full without the user's leave.
+    trusted: bool = False
 
 
 class Predictor:
@@ -93,15 +95,16 @@ class Predictor:
         careful = finite(careful_variance(prediction, self.format))
         shift_gain = row_sums(gain.direction, shift)
         rest = shift - shift_gain * centre
-        pooled = finite(rest**2 / careful).mean(axis=1, keepdims=True)
+        shape = finite(prediction.expected)
+        pooled = finite(rest**2 / shape).mean(axis=1, keepdims=True)
         doubt = constants.DOUBT_MARGIN * taken.doubt
         variance, systematic = (
-            doubt**2 * pooled * careful,
+            doubt**2 * pooled * shape,
             constants.STRENGTH_DOUBT * taken.strength * shift_gain,
         )
         patterns = [doubt * rest, constants.STRENGTH_DOUBT * taken.strength * rest]
         variance += patterns[0] ** 2
-        if not trusted:
+        if not (trusted or taken.trusted):
             size = variance.sum(axis=1, keepdims=True) + row_sums(centre, centre) * systematic**2
             kept = np.fmin(constants.MOST_DOUBT * np.sqrt(careful.sum(axis=1, keepdims=True) / size), 1)
             variance, systematic, pooled = variance * kept**2, systematic * kept, pooled * kept**2

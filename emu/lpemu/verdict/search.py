@@ -19,8 +19,8 @@ _COARSE = "coarse-accumulator"
 _SAMPLE_PARTS, _SAMPLE_ROWS, _MOST_SHORTCUTS, _FINALISTS = 4, 48, 4, 3
 _LEAST_SHARE = 1 / 8
 # The noise that is tried beside a replay, and in place of one, as multiples of the replay's own.
-_DOUBTS_BESIDE, _DOUBTS_INSTEAD = (1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1), (1 / 4, 1 / 2, 1, 2)
-_TRIES = 2 * len(_DOUBTS_BESIDE) + len(_DOUBTS_INSTEAD)
+DOUBTS_BESIDE, DOUBTS_INSTEAD = (1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1), (1 / 4, 1 / 2, 1, 2)
+_TRIES = 2 * len(DOUBTS_BESIDE) + len(DOUBTS_INSTEAD)
 
 
 def _misfit_of(observed: Observed, rounding: KernelRounding) -> Callable[[Prediction], Array]:
@@ -67,6 +67,15 @@ def _sample(examination: Examination) -> Array:
     parts = some(np.maximum.reduceat(local, starts), count)
     rows = (slice(starts[part], starts[part] + lengths[part]) for part in parts)
     return np.concatenate([part.start + some(local[part], _SAMPLE_ROWS // len(parts)) for part in rows])
+
+
+def _fitted_strength(shift: Array, error: Array, careful: Array) -> float | None:
+    """The multiple of a replay's error that the output has, if it is near 1. Each row has one vote."""
+    weighted = finite(shift / careful)
+    sizes = row_sums(weighted, shift)
+    votes = finite(1 / np.maximum(sizes, np.median(sizes)))
+    fitted = float((votes * row_sums(weighted, error)).sum() / (votes * sizes).sum())
+    return fitted if 1 / 3 <= fitted <= 3 / 2 else None
 
 
 def _best(
@@ -117,14 +126,9 @@ def _best(
                 first_tries = [Taken(form)] if form.exact else [Taken(form, 1, 1 / 4), Taken(form, 0, 1)]
                 candidates.append(max(first_tries, key=worth))
     for form in [one.form for one in sorted(candidates, key=worth) if not one.form.exact][-_FINALISTS:]:
-        # Each row has one vote on the strength, however large the shift is there.
-        weighted = finite(shifts[form][0] / careful)
-        sizes = row_sums(weighted, shifts[form][0])
-        votes = finite(1 / np.maximum(sizes, np.median(sizes)))
-        fitted = float((votes * row_sums(weighted, error)).sum() / (votes * sizes).sum())
-        strengths = [1.0, fitted] if 1 / 3 <= fitted <= 3 / 2 else [1.0]
-        candidates += [Taken(form, strength, doubt) for strength in strengths for doubt in _DOUBTS_BESIDE]
-        candidates += [Taken(form, 0, doubt) for doubt in _DOUBTS_INSTEAD]
+        strengths = {1.0, _fitted_strength(shifts[form][0], error, careful) or 1.0}
+        candidates += [Taken(form, strength, doubt) for strength in strengths for doubt in DOUBTS_BESIDE]
+        candidates += [Taken(form, 0, doubt) for doubt in DOUBTS_INSTEAD]
     if not candidates:
         return None, 0
     # Of the likeliest few, one that makes the tests pass comes first.
@@ -158,15 +162,19 @@ def _finest_accumulator(
     seen, now = observed.rows(places), predictor(taken, rows[places])
     offered = predictor.errors.forms(rows[places], seen.values, {_COARSE}) if _COARSE in among else ()
     forms = predictor.statement.unknown or [form for form in offered if form.shortcut == _COARSE]
-    distances, misfit = row_sums(finite(seen.values - now.centre) ** 2), _misfit_of(seen, now.rounding)
-    careful, before = row_sums(finite(careful_variance(now, seen.format))), misfit(now).sum()
-    if not predictor.statement.unknown and np.median(finite(distances / careful)) > constants.MOST_RATIO:
+    error, misfit = finite(seen.values - now.centre), _misfit_of(seen, now.rounding)
+    distances, careful, before = row_sums(error, error), careful_variance(now, seen.format), misfit(now).sum()
+    if not predictor.statement.unknown and np.median(finite(distances / row_sums(finite(careful)))) > constants.MOST_RATIO:
         return None
     shifts = {form: predictor.shifts(exact_forms(taken), form, rows[places]) for form in forms}
     for form in sorted(shifts, key=lambda form: np.sum(shifts[form][0] ** 2)):
         borne = np.sqrt(np.fmin(distances / row_sums(shifts[form][0] ** 2), 1)).mean()
-        for strength, doubt in ((1, 1 / 4), (1, 1), (0, 1)) if borne >= constants.LEAST_BORNE else ():
-            more = [*taken, Taken(form, strength, doubt, clear=True)]
+        rungs = [Taken(form, *how, clear=True) for how in ((1, 1 / 4), (1, 1), (0, 1))]
+        if predictor.statement.unknown and (fitted := _fitted_strength(shifts[form][0], error, careful)):
+            # The real unit is unlikely to be any of those that are replayed. It is enough that it errs their way.
+            rungs += [Taken(form, fitted, doubt, clear=True, trusted=True) for doubt in (1 / 4, 1)]
+        for rung in rungs if borne >= constants.LEAST_BORNE else ():
+            more = [*taken, rung]
             tried = predictor.shifted(now, more[-1], *shifts[form], trusted=False)
             # Round an emulation the error is mostly rare flips, of which the likelihood is no judge.
             if not predictor.statement.unknown and misfit(tried).sum() > before + math.log(_TRIES):

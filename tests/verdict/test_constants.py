@@ -1,0 +1,92 @@
+"""Each of the verdict's constants is held from both sides."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import lpemu as lp
+from benchmarks.calibration import MEASURES
+from lpemu.verdict import constants
+from lpemu.verdict.prediction import sigmas
+from tests.verdict.strangers import bf16, flash, fp8, gemm, inputs
+
+
+def test_every_constant_is_in_the_manual_and_has_a_test(request):
+    names = {name for name in vars(constants) if name.isupper()}
+    assert names == MEASURES.keys() | PROMISES.keys()
+    manual = (request.config.rootpath / "docs/verdict.md").read_text()
+    assert [name for name in names if f"| `{name}` |" not in manual] == []
+
+
+@pytest.mark.parametrize("name", MEASURES)
+def test_a_constant_covers_what_it_stands_for_and_little_more(name):
+    assert 0.97 <= getattr(constants, name) / MEASURES[name](np.random.default_rng(0)) < 3.8
+
+
+def false_alarm():
+    # Tables of the normal distribution: 4.892σ leaves 10^−6 in both tails together.
+    return sigmas(1) == pytest.approx(4.892, abs=0.01)
+
+
+def most_ratio():
+    """A 16-bit running sum errs √(steps / 2) times as much as one rounding: 2 times, and 8."""
+    a, b = (np.random.default_rng(0).normal(size=shape).astype(bf16) for shape in ((32, 2048), (2048, 32)))
+    outs = (gemm(a, b, "accumulator-16-bit", run=run) for run in (256, 16))
+    return [lp.check(lp.Gemm(a, b, "bf16"), out).status for out in outs] == ["pass", "fail"]
+
+
+def most_head_ratio():
+    """A faint head that loses P to underflow hardly moves the whole output's error."""
+    q, k, v = (x.astype(fp8) for x in inputs(queries=16, keys=256))
+    statuses = []
+    for sink in (7.5, 12):
+        out = flash(q, k, v, "unscaled-p", sink=[0, sink])
+        verdict = lp.check(lp.Attention(q, k, v, sink=[0, sink]), out)
+        statuses.append((verdict.status, verdict.ratio < 4))
+    return statuses == [("pass", True), ("fail", True)]
+
+
+def blind_gain():
+    """Two steps of fp16 above zero, a tenth is lost in the rounding. At eight steps it is not."""
+    problems = [lp.Gemm(np.full((1, 1), steps * 2.0**-24), np.ones((1, 1)), "fp16") for steps in (2, 8)]
+    return [lp.check(problem, lp.truth(problem).out).status for problem in problems] == ["blind", "pass"]
+
+
+def most_doubt():
+    """No replay has K split unevenly. Three parts in bf16 add one rounding's noise, and twelve in a row add six."""
+    random, statuses = np.random.default_rng(0), []
+    a, b = (random.normal(size=shape).astype(bf16).astype(np.float32) for shape in ((32, 4096), (4096, 256)))
+    for count, total_format in ((3, np.float32), (12, bf16)):
+        total = np.zeros((32, 256), total_format)
+        for part in np.array_split(random.permutation(4096), count):
+            total = total + (a[:, part] @ b[part]).astype(bf16).astype(total_format)
+        statuses.append(lp.check(lp.Gemm(a.astype(bf16), b.astype(bf16), "bf16"), total.astype(bf16)).status)
+    return statuses == ["pass", "fail"]
+
+
+def least_borne():
+    """Under an assumed unit, a flooring accumulator passes in every row, but not in one row of eight."""
+    problem = lp.random_gemm(m=48, n=64, k=512)
+    exact, unit = lp.emulate(problem, "gfx1250").out, lp.get_target("gfx1250").units[0]
+    from lpemu.targets.rules import AlignedSum, LateC
+
+    flooring = dataclasses.replace(unit, rule=AlignedSum(128, 12, "down", "nearest_even", late_c=LateC()), partial_k=None)
+    floored = lp.emulate(problem, lp.Target("flooring", (flooring,))).out
+    # A unit a little finer than the nearest that is tried.
+    everywhere = exact + np.float32(0.8) * (floored - exact)
+    somewhere = np.where(np.arange(48)[:, None] % 8 == 0, floored, exact)
+    return [lp.check(problem, out, "gfx1250").status for out in (everywhere, somewhere)] == ["pass", "fail"]
+
+
+PROMISES = {
+    holds.__name__.upper(): holds
+    for holds in (false_alarm, most_ratio, most_head_ratio, blind_gain, most_doubt, least_borne)
+}
+
+
+@pytest.mark.parametrize("factor", [1, 4, 1 / 4])
+@pytest.mark.parametrize("name", PROMISES)
+def test_a_promise_holds_only_at_its_constant(name, factor, monkeypatch):
+    monkeypatch.setattr(constants, name, getattr(constants, name) * factor)
+    assert PROMISES[name]() == (factor == 1)
