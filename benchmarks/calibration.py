@@ -64,7 +64,9 @@ def logit_error(random):
         q, k, _ = (x[0, 0].astype(bfloat16) for x in inputs(kind, dim=128))
         scale, wide = 128**-0.5, (q.astype(float), k.astype(float))
         exact = wide[0] @ wide[1].T * scale
-        largest = np.linalg.norm(wide[0], axis=1, keepdims=True) * np.linalg.norm(wide[1], axis=1).mean() * scale
+        largest = (
+            np.linalg.norm(wide[0], axis=1, keepdims=True) * np.linalg.norm(wide[1], axis=1).mean() * scale
+        )
         peak = np.abs(exact.max(axis=1, keepdims=True))
         sizes = largest + (np.minimum(peak, largest) + 1) * 128**0.5 + 2 * peak
         for target in ("sm80", "sm90", "gfx942"):
@@ -81,8 +83,14 @@ def fast_exp_error(random):
 
 def lse_steps(random):
     """Between two float32 formulas for an LSE, from one maximum and one sum."""
-    peak, total = random.normal(0, 8, 1 << 16).astype(np.float32), (2 ** random.uniform(0, 12, 1 << 16)).astype(np.float32)
-    natural, binary = peak * np.float32(1 / LOG2_E) + np.log(total), (peak + np.log2(total)) * np.float32(1 / LOG2_E)
+    peak, total = (
+        random.normal(0, 8, 1 << 16).astype(np.float32),
+        (2 ** random.uniform(0, 12, 1 << 16)).astype(np.float32),
+    )
+    natural, binary = (
+        peak * np.float32(1 / LOG2_E) + np.log(total),
+        (peak + np.log2(total)) * np.float32(1 / LOG2_E),
+    )
     return float(np.max(np.abs(natural - binary) / (1 + np.abs(natural))) * 2**23)
 
 
@@ -93,8 +101,12 @@ def strength_doubt(random):
         tensors = [x.astype(fp8) for x in inputs("positive", 8, keys, 32)]
         problem, rows = lp.Attention(*tensors, out_format="fp32"), np.arange(16)
         errors = attention_errors(problem, Device())
-        truth, replay = (errors.replay(forms, rows)[0] for forms in ((), [Accumulator(aligned_rule("sm90")).form]))
-        out = flash(tensors[0], *(x[:, :, ::-1] for x in tensors[1:]), "coarse-accumulator", out=np.float32).reshape(truth.shape)
+        truth, replay = (
+            errors.replay(forms, rows)[0] for forms in ((), [Accumulator(aligned_rule("sm90")).form])
+        )
+        out = flash(
+            tensors[0], *(x[:, :, ::-1] for x in tensors[1:]), "coarse-accumulator", out=np.float32
+        ).reshape(truth.shape)
         worst = max(worst, np.abs((out - truth).sum(axis=1) / (replay - truth).sum(axis=1) - 1).max())
     return float(worst)
 

@@ -131,7 +131,7 @@ class _VllmKernelsAlone(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             VLLM_BATCH_INVARIANT=False,
             KVQuantMode=enum.IntEnum("KVQuantMode", modes, start=0),
             use_tensor_descriptor=lambda _=None: False,
-            num_compute_units=lambda index: torch.cuda.get_device_properties(index).multi_processor_count,
+            num_compute_units=lambda index=0: torch.cuda.get_device_properties(index).multi_processor_count,
             get_max_shared_memory_bytes=lambda: 200_000,
             get_device_name_as_file_name=lambda: "none",
             _get_matmul_config=lambda m, n, k, dtype, default: default,

@@ -29,7 +29,7 @@ def test_a_suite_is_listed_resumed_verified_and_exported(lpemu, suite):
     assert "0 written, 5 already done" in again
     assert "assumed" in again
     assert lpemu("verify golden").status == lpemu("export golden -o raw").status == 0
-    assert Path("raw/seed3/out.bin").read_bytes() == suite[3].out.tobytes()
+    assert Path("raw/seed3/expected_out.bin").read_bytes() == suite[3].out.tobytes()
 
 
 @pytest.mark.parametrize("source", ["golden", "golden/manifest.json", "small.toml"])

@@ -56,11 +56,31 @@ def test_only_an_earlier_export_is_replaced(tmp_path):
     lp.export(attention(sink=True), tmp_path)
     lp.export(attention(seed=1), tmp_path)
     assert not (tmp_path / "sink.bin").exists()
-    (tmp_path / "out.bin").write_bytes(b"a kernel's output")
+    (tmp_path / "expected_out.bin").write_bytes(b"a kernel's output")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(ValueError, match=r"out\.bin exists and is not from an export"):
         lp.export(attention(seed=2), tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_no_check_passes_without_a_kernel(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["golden", "attention", "--dim", "32", "-o", "case.safetensors"]) == 0
+    assert main(["export", "case.safetensors"]) == 0
+    Path("link.bin").symlink_to("case/expected_out.bin")
+    shutil.copy("case.safetensors", "copy.safetensors")
+    causes = {
+        "case/out.bin": "No such file",
+        "case/expected_out.bin": "not a kernel's",
+        "link.bin": "not a kernel's",
+        "case.safetensors": "is a golden file",
+        "copy.safetensors": "is a golden file",
+    }
+    for command in ("check", "explain"):
+        for output, cause in causes.items():
+            assert main([command, "case.safetensors", output]) == 2
+            assert cause in capsys.readouterr().err
+    assert main(["check", "case.safetensors", "copy.safetensors", "--tensor", "out"]) == 0
 
 
 def test_the_cpp_example_loads_a_case_and_passes(require, tmp_path, monkeypatch):

@@ -55,7 +55,8 @@ def test_another_algorithm_is_not_claimed_not_failed_and_identified(name):
     recipe = RECIPES[SAMPLE[name]["family"]]
     verdict = lp.check(problem, out, recipe)
     assert (verdict.evidence, verdict.exact) == ("assumed", False)
-    assert "fail" not in (verdict.status, lp.check(problem, out).status)
+    allow = ["coarse-accumulator"] * (problem.formats[0].bits == 8)
+    assert "fail" not in (verdict.status, lp.check(problem, out, allow=allow).status)
     found = lp.identify(problem, out, "sm90")
     assert found.found and np.array_equal(codes_of(lp.emulate(problem, found.recipe).out), codes_of(out))
     kernel, grid = NOTES[name]["kernels"][0]

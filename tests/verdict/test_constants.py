@@ -71,7 +71,9 @@ def least_borne():
     exact, unit = lp.emulate(problem, "gfx1250").out, lp.get_target("gfx1250").units[0]
     from lpemu.targets.rules import AlignedSum, LateC
 
-    flooring = dataclasses.replace(unit, rule=AlignedSum(128, 12, "down", "nearest_even", late_c=LateC()), partial_k=None)
+    flooring = dataclasses.replace(
+        unit, rule=AlignedSum(128, 12, "down", "nearest_even", late_c=LateC()), partial_k=None
+    )
     floored = lp.emulate(problem, lp.Target("flooring", (flooring,))).out
     # A unit a little finer than the nearest that is tried.
     everywhere = exact + np.float32(0.8) * (floored - exact)

@@ -39,11 +39,16 @@ def problem_of(data, format, k, out_format="fp32"):
 @pytest.mark.parametrize("k", [20, 3000])
 @pytest.mark.parametrize("format", SOUND)
 @pytest.mark.parametrize("data", DATA)
-def test_no_sound_kernel_fails_without_a_recipe(data, format, k):
+def test_a_correct_kernel_passes_or_names_its_accumulator(data, format, k):
     problem = problem_of(data, format, k)
     judge = Judge(problem, None)
     for recipe in SOUND[format]:
-        verdict = judge.verdict(lp.emulate(problem, recipe).out)
+        out = lp.emulate(problem, recipe).out
+        verdict = judge.verdict(out)
+        if not verdict.ok and format == "e4m3fn":
+            # In an fp32 output, 13 bits cost far more than a careful kernel's error.
+            assert (verdict.shortcuts, verdict.ratio > 4) == (("coarse-accumulator",), True), verdict
+            verdict = judge.verdict(out, allow=frozenset(verdict.shortcuts))
         assert verdict.ok, (recipe.target.name, verdict)
     assert judge.verdict(lp.truth(problem).out).ok
 
@@ -52,8 +57,12 @@ def test_no_sound_kernel_fails_without_a_recipe(data, format, k):
 def test_an_assumed_recipe_allows_what_is_unknown_about_it(data):
     problem = problem_of(data, "e4m3fn", 1500, "bf16")
     assert lp.check(problem, lp.emulate(problem, lp.GemmRecipe(target=FLOORING)).out, "gfx1250").ok
-    for other in ("cublas-sm90", lp.GemmRecipe(target="sm90", splits=3, tile_order="descending")):
-        assert lp.check(problem, lp.emulate(problem, other).out, "sm90").ok
+
+
+def test_a_measured_unit_in_another_order_departs_from_the_recipe():
+    problem = problem_of("positive", "e4m3fn", 1500, "bf16")
+    verdict = lp.check(problem, lp.emulate(problem, "cublas-sm90").out, "sm90")
+    assert (verdict.status, verdict.departs) == ("fail", True)
 
 
 @pytest.mark.parametrize("field", ["split_format", "merge_format"])

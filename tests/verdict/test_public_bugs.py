@@ -91,7 +91,8 @@ def test_zeros_never_pass_for_small_outputs(recipe):
     """ROCm/rocm-libraries pull request 11003."""
     zeros, v = lp.cast(np.zeros((1, 1, 1, 1)), "e4m3fn"), lp.cast([[[[1, -2, 3]]]], "e4m3fn")
     problem = lp.Attention(zeros, zeros, v, out_format="e4m3fn")
-    assert lp.check(problem, v, recipe).ok
+    # Without a recipe, P's rounding and the output's together could hide a tenth in three values.
+    assert lp.check(problem, v, recipe).status == ("pass" if recipe else "blind")
     verdict = lp.check(problem, np.zeros(v.shape), recipe)
     assert verdict.status == "fail"
     assert "0.00000" in next(finding.detail for finding in verdict.findings if finding.name == "gain")
@@ -103,5 +104,5 @@ def test_a_neighbouring_code_passes_only_where_an_error_can_cross_the_tie(descal
     zeros = lp.cast(np.zeros((1, 1, 1, 1)), "e4m3fn")
     problem = lp.Attention(zeros, zeros, lp.cast([[[[7]]]], "e4m3fn"), v_descale=descale, out_format="e4m3fn")
     assert lp.emulate(problem, CK).out.view(np.uint8).item() == 4
-    passing = {code for code in range(8) if lp.check(problem, np.full((1, 1, 1, 1), code, np.uint8), CK).ok}
-    assert passing == accepted
+    verdicts = [lp.check(problem, np.full((1, 1, 1, 1), code, np.uint8), CK) for code in range(8)]
+    assert {code for code, verdict in enumerate(verdicts) if verdict.status != "fail"} == accepted

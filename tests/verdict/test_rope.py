@@ -37,8 +37,9 @@ def test_no_sound_gpu_kernel_fails(problem):
     for variant in (problem, dataclasses.replace(problem, **narrowed))[
         : 1 + np.isfinite(problem.x.astype(float)).all()
     ]:
-        for recipe in (FUSIONS[-1], STEPWISE):
-            assert_not_failed(lp.check(problem, lp.emulate(variant, recipe).out))
+        for recipe, takes in ((FUSIONS[-1], []), (STEPWISE, ["products-16-bit"])):
+            takes += ["tables-16-bit"] * (variant is not problem)
+            assert_not_failed(lp.check(problem, lp.emulate(variant, recipe).out, allow=takes))
     assert lp.check(problem, lp.emulate(problem, STEPWISE).out, STEPWISE).exact
 
 
@@ -48,7 +49,7 @@ def test_no_sound_gpu_kernel_fails(problem):
 )
 def test_tensix_at_hifi4_is_a_sound_kernel(problem):
     out = lp.emulate(problem, TENSIX).out
-    assert_not_failed(lp.check(problem, out))
+    assert_not_failed(lp.check(problem, out, allow="tables-16-bit,products-16-bit"))
     verdict = lp.check(problem, out, TENSIX)
     assert_not_failed(verdict)
     assert verdict.exact

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -12,9 +12,12 @@ from lpemu.formats.arrays import Array, dtype_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded, step
 from lpemu.formats.record import BF16, FP32, TF32, Format, get_format
+from lpemu.native.cpu import round_up
 from lpemu.pipelines.gemm.recipe import GemmRecipe
 from lpemu.pipelines.gemm.run import unit_for
+from lpemu.pipelines.output import KernelRounding
 from lpemu.problems.gemm import Gemm
+from lpemu.targets.rules import AlignedSum
 from lpemu.verdict import constants
 from lpemu.verdict.prediction import (
     Form,
@@ -83,11 +86,14 @@ def statement(problem: Gemm, recipe: GemmRecipe) -> Statement:
     forms = [Form(_STATED_SUMS, min(sums, key=lambda narrow: narrow.run))] if sums else []
     accepts = frozenset(["splits-16-bit"] * recipe.may_split_otherwise)
     stated = Statement(recipe.out_rounding or "nearest_even", tuple(forms), accepts)
-    return (
-        coarse_statement(stated, unit, recipe.promote_every or share)
-        if _is_narrow(problem.formats)
-        else stated
-    )
+    if not _is_narrow(problem.formats):
+        return stated
+    stated = coarse_statement(stated, unit, recipe.promote_every or share)
+    if recipe.may_split_otherwise and not recipe.promote_every and isinstance(unit.rule, AlignedSum):
+        # Each split is a chain of its own.
+        shares = (round_up(-(-problem.k // count), unit.rule.step) for count in (2, 3, 4, 6, 8, 16, 32))
+        return stated._replace(unknown=tuple(Accumulator(unit.rule, run).form for run in shares))
+    return stated
 
 
 def _is_narrow(formats: Iterable[Format]) -> bool:
@@ -130,9 +136,9 @@ class errors:
         """[rows, K] and [K, columns], as the accumulator sees them: without the scales of whole lines."""
         blocks = self.device.put(np.arange(self.problem.k) // self.problem.descale_block)
         values = [x.elements for x in (a, b)]
-        if isinstance(how.get("tf32"), bool):
-            # The hardware's conversion sends ties away from zero.
-            values = [rounded(x * (1 + 2.0**-40), TF32, how["tf32"]) for x in values]
+        if isinstance(rounding := how.get("tf32"), str):
+            nudge = 1 + 2.0**-40 * (rounding == "nearest_away")
+            values = [rounded(x * nudge, TF32, rounding == "toward_zero") for x in values]
         left, right = (
             x if s.blocks is None else x * s.blocks[:, blocks] for x, s in zip(values, (a, b), strict=True)
         )
@@ -211,7 +217,7 @@ class errors:
 
     def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
         if FP32 in self.formats:
-            yield from (Form("tf32", truncate) for truncate in (False, True))
+            yield from (Form("tf32", rounding) for rounding in reversed(get_args(KernelRounding)))
             # Three tf32 products can stand for a float32 one, but their sums are still a matrix unit's.
             yield from (
                 Form("tf32", Accumulator(aligned_rule(gpu, "tf32")), False) for gpu in ("sm80", "sm90")
@@ -219,7 +225,7 @@ class errors:
         if _is_narrow(self.formats):
             yield from coarse_forms(self.problem.k)
         halves = sixteen_bit_formats(self.problem.out_format, *self.formats)
-        if any(name in among for name in _NARROW_SUMS):
+        if halves and any(name in among for name in _NARROW_SUMS):
             yield from self._likeliest_sums(rows, values, halves)
         for half in halves if self.problem.k > 2 * _TILES[0] else ():
             yield Form("splits-16-bit", NarrowSum(half, -(-self.problem.k // 4), True, True), False)

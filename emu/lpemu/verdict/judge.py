@@ -19,7 +19,7 @@ from lpemu.verdict import constants
 from lpemu.verdict.account import Account, account_for
 from lpemu.verdict.accuracy import accuracy_of
 from lpemu.verdict.anchor import Anchor
-from lpemu.verdict.blindness import blindness, passing_bits, passing_tests
+from lpemu.verdict.blindness import Passing, blindness, passing_bits, passing_tests
 from lpemu.verdict.layout import Layout
 from lpemu.verdict.outputs import differing, output_values
 from lpemu.verdict.prediction import Errors, Grid, Prediction, Statement, finite
@@ -223,7 +223,20 @@ class Judge:
             )
         else:
             passing = passing_tests(layout, tests, self.anchored([], layout.rows))
+        if tests is not None and self.recipe is not None:
+            with_recipe, plain = (
+                passing,
+                functools.cache(lambda: self._passing_without_recipe(tests.observed)),
+            )
+
+            def passing(factor: float) -> Array:
+                parts = with_recipe(factor)
+                return parts & plain()(factor) if parts.any() and self._emulation_is_careful else parts
+
         return blindness(layout, passing, lambda: self.careful.centre, self.format)
+
+    def _passing_without_recipe(self, observed: Observed) -> Passing:
+        return passing_tests(self.layout, Examination(observed, self.careful), self.careful)
 
     def accuracy(self, out: Any) -> Accuracy:
         """The figures alone, with no test."""

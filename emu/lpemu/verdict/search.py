@@ -1,5 +1,6 @@
 """Finds the shortcuts that an output shows."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Container, Sequence
@@ -69,6 +70,20 @@ def _sample(examination: Examination) -> Array:
     return np.concatenate([part.start + some(local[part], _SAMPLE_ROWS // len(parts)) for part in rows])
 
 
+def _gain_rival(examination: Examination, misfit: Callable[[Prediction], Array]) -> float:
+    """The misfit of a kernel whose only fault is one gain in each part. A shortcut must not stand in for that."""
+    now = examination.prediction
+    gains = examination.to_rows(examination.by_part(examination.gains)[:, 0] / examination.lengths)
+    return float(misfit(dataclasses.replace(now, centre=now.centre + gains[:, None] * now.gain.row)).sum())
+
+
+def _beats(rival: float, one: Taken, misfit: float) -> bool:
+    """The rival has a gain to fit in every part, so against a replay that is borne out it must win clearly."""
+    return one.form.exact or misfit < rival - math.log(constants.FALSE_ALARM) * (
+        one.form.grain * one.strength > 0
+    )
+
+
 def _fitted_strength(shift: Array, error: Array, careful: Array) -> float | None:
     """The multiple of a replay's error that the output has, if it is near 1. Each row has one vote."""
     weighted = finite(shift / careful)
@@ -103,7 +118,9 @@ def _best(
         if one not in trials:
             tried = predicted(one)
             fit = misfit if tried.rounding == now.rounding else _misfit_of(seen, tried.rounding)
-            trials[one] = before - fit(tried)
+            # A wider bound on the drift says what the kernel may do, not what it did.
+            narrower = [dataclasses.replace(tried, drift=now.drift)] * one.form.exact
+            trials[one] = before - min(map(fit, (tried, *narrower)), key=np.sum)
         # An inexact form has had many tries, and must do that much better.
         return float(trials[one].sum()) - (0 if one.form.exact else math.log(_TRIES))
 
@@ -129,6 +146,11 @@ def _best(
         strengths = {1.0, _fitted_strength(shifts[form][0], error, careful) or 1.0}
         candidates += [Taken(form, strength, doubt) for strength in strengths for doubt in DOUBTS_BESIDE]
         candidates += [Taken(form, 0, doubt) for doubt in DOUBTS_INSTEAD]
+    if not at_present.ok:
+        rival = _gain_rival(at_present, misfit) + len(at_present.starts)
+        candidates = [
+            one for one in candidates if _beats(rival, one, before.sum() - worth(one) - math.log(_TRIES))
+        ]
     if not candidates:
         return None, 0
     # Of the likeliest few, one that makes the tests pass comes first.
@@ -164,20 +186,28 @@ def _finest_accumulator(
     forms = predictor.statement.unknown or [form for form in offered if form.shortcut == _COARSE]
     error, misfit = finite(seen.values - now.centre), _misfit_of(seen, now.rounding)
     distances, careful, before = row_sums(error, error), careful_variance(now, seen.format), misfit(now).sum()
-    if not predictor.statement.unknown and np.median(finite(distances / row_sums(finite(careful)))) > constants.MOST_RATIO:
+    if (
+        not predictor.statement.unknown
+        and np.median(finite(distances / row_sums(finite(careful)))) > constants.MOST_RATIO
+    ):
         return None
     shifts = {form: predictor.shifts(exact_forms(taken), form, rows[places]) for form in forms}
+    rival = _gain_rival(Examination(seen, now), misfit) + _SAMPLE_PARTS
     for form in sorted(shifts, key=lambda form: np.sum(shifts[form][0] ** 2)):
         borne = np.sqrt(np.fmin(distances / row_sums(shifts[form][0] ** 2), 1)).mean()
-        rungs = [Taken(form, *how, clear=True) for how in ((1, 1 / 4), (1, 1), (0, 1))]
-        if predictor.statement.unknown and (fitted := _fitted_strength(shifts[form][0], error, careful)):
+        fitted, sizes = _fitted_strength(shifts[form][0], error, careful), row_sums(shifts[form][0] ** 2)
+        # An error that is large enough to be seen must be seen.
+        is_faint = np.median(finite(sizes / row_sums(finite(careful)))) < _LEAST_SHARE**2
+        rungs = [Taken(form, *how, clear=True) for how in ((1, 1 / 4), (1, 1), (0, 1)) if fitted or is_faint]
+        if predictor.statement.unknown and fitted:
             # The real unit is unlikely to be any of those that are replayed. It is enough that it errs their way.
             rungs += [Taken(form, fitted, doubt, clear=True, trusted=True) for doubt in (1 / 4, 1)]
         for rung in rungs if borne >= constants.LEAST_BORNE else ():
             more = [*taken, rung]
             tried = predictor.shifted(now, more[-1], *shifts[form], trusted=False)
             # Round an emulation the error is mostly rare flips, of which the likelihood is no judge.
-            if not predictor.statement.unknown and misfit(tried).sum() > before + math.log(_TRIES):
+            own = 0 if predictor.statement.unknown else misfit(tried).sum()
+            if own and not (own < before + math.log(_TRIES) and _beats(rival, rung, own - math.log(_TRIES))):
                 continue
             if Examination(seen, tried).ok:
                 whole = Examination(observed, predictor(more, rows, SHORTCUTS.keys() - {_COARSE}))

@@ -17,6 +17,8 @@ from lpemu.verdict.prediction import Prediction, finite, row_sums, sigmas
 # Keeps quotients finite where nothing at all is allowed, and their squares too.
 _TINY, _HUGE = 1e-150, 1e60
 _HALVINGS = 10
+# Any share would do, as the inequalities hold for each.
+_FAR_ROWS = 1 / 8
 
 
 class Observed(NamedTuple):
@@ -191,10 +193,7 @@ class Examination:
     @functools.cached_property
     def _usual(self) -> Array:
         """[rows, 1]: the mean square that the excess usually has."""
-        usual: Array = np.minimum(
-            self.prediction.share + (self.gain_pattern**2 / self.variance).mean(1)[:, None], 1
-        )
-        return usual
+        return self.prediction.share * np.ones((len(self.excess), 1))
 
     def _rows(self) -> Test:
         count, columns = self.excess.shape
@@ -253,7 +252,12 @@ class Examination:
         squares, usual, freedom = self._column_squares
         size = np.sqrt(self.to_rows(squares.mean(axis=1)))
         limit = np.sqrt(self.to_rows(_chi_square_limit(usual, freedom, len(squares))))
-        return Test(size / limit, lambda row: f"RMS {_sigmas_off(size[row])} in {{part}}")
+        # Rare flips make a mean's tail long. But by Markov's inequality few rows lie far above the usual,
+        # and by Hoeffding's not many more than that.
+        is_far = row_sums(self.excess, self.excess) / self.excess.shape[1] * _FAR_ROWS > self._usual
+        most_far = _FAR_ROWS + np.sqrt(math.log(len(squares) / constants.FALSE_ALARM) / freedom / 2)
+        far = self.to_rows(self.by_part(is_far * 1.0) / self.lengths[:, None] / most_far)
+        return Test(np.maximum(size / limit, far), lambda row: f"RMS {_sigmas_off(size[row])} in {{part}}")
 
     def _allowed_means(self, direction: Array) -> tuple[Array, Array]:
         """For each row, the least and greatest mean that the error's product with `direction` may have.
@@ -263,7 +267,10 @@ class Examination:
         push = np.sign(direction) * (self.drift + self.prediction.gain.drift * np.abs(self.row))
         truncate = self.prediction.rounding == "toward_zero"
         pushed = [self.centre + side * push for side in (-1, 1)]
-        means = [(x, rounded(x, self.observed.format, truncate)) for x in pushed]
+        format = self.observed.format
+        means = [
+            (x - truncate * np.sign(x) * step(x, format) / 2, rounded(x, format, truncate)) for x in pushed
+        ]
         low, high = ([row_sums(direction, x - self.centre) for x in pair] for pair in means)
         return np.hstack(low), np.hstack(high)
 

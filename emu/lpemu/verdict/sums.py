@@ -175,4 +175,5 @@ def coarse_statement(statement: Statement, unit: Unit, promote_every: int) -> St
 
 def sixteen_bit_formats(*formats: Format) -> list[Format]:
     """The 16-bit formats that a kernel with these operands and this output might hold a value in."""
-    return [format for format in (BF16, FP16) if format in formats] or [BF16, FP16]
+    is_narrow = any(format.bits < 16 for format in formats)
+    return [format for format in (BF16, FP16) if format in formats] or [BF16, FP16] * is_narrow

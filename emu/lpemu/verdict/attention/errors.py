@@ -243,6 +243,10 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     sigma = xp.sqrt(xp.maximum(gain_variance * coherence, together / count))
     expected = xp.maximum(expected * coherence, (together / count - gain_variance) * o**2 + expected * 0.5)
 
+    # Under its usual scale P loses weights that are next to nothing, which shows in a column that is too.
+    least = format.min_positive / 2.0 ** (format.max_exponent * (format.bits <= 8))
+    variance = variance + least**2 * (o**2).mean(axis=1, keepdims=True)
+
     # No δⱼ exceeds half a step. Equal keys can all reach that, but then add up to no more than one key does.
     reach = xp.maximum(_sums(errors * abs(b)), _sums(errors * abs(shifted)))
     chance = z * constants.WORST_BINADE
