@@ -43,7 +43,8 @@ def test_a_frozen_file_opens_whole_and_keeps_its_bits(path):
     }
     assert main(["verify", str(path)]) == 0
     verdict = lp.check(golden.problem, golden.out, golden.recipe, golden.lse)
-    assert (verdict.status, verdict.exact) == ("pass", True)
+    # One sequence there has 3 rows of 16 fp8 outputs, which could hide a tenth.
+    assert (verdict.status, verdict.exact) == ("blind" if path.stem == "v1-attention-group" else "pass", True)
 
 
 def test_cks_matrix_keeps_its_digests(capsys):

@@ -6,7 +6,8 @@ import pytest
 
 import lpemu as lp
 from lpemu.cli.main import main
-from lpemu.targets.rules import AlignedSum
+from lpemu.targets.record import Exp2, Unit
+from lpemu.targets.rules import AlignedSum, LateC
 from lpemu.targets.target_file import read_target_file
 
 VERSION_1 = Path(__file__).parents[2] / "reference/golden/target-v1.json"
@@ -70,7 +71,8 @@ def test_check_narrows_its_allowance_on_a_probed_target(tmp_path):
     )
     assumed = lp.get_recipe("ck-gfx1250")
     measured = assumed.replace(target=tmp_path / "mi450.json")
-    coarse = lp.emulate(problem, assumed.replace(target="sm90")).out
+    floors = Unit(("e4m3fn",), AlignedSum(128, 11, "down", "nearest_even", late_c=LateC()))
+    coarse = lp.emulate(problem, assumed.replace(target=lp.Target("floors", (floors,), Exp2("rdna")))).out
     assert lp.check(problem, lp.emulate(problem, assumed).out, measured).ok
     assert (lp.check(problem, coarse, assumed).status, lp.check(problem, coarse, measured).status) == (
         "pass",

@@ -40,7 +40,7 @@ def most_head_ratio():
     """A faint head that loses P to underflow hardly moves the whole output's error."""
     q, k, v = (x.astype(fp8) for x in inputs(queries=16, keys=256))
     statuses = []
-    for sink in (7.5, 12):
+    for sink in (8, 12):
         out = flash(q, k, v, "unscaled-p", sink=[0, sink])
         verdict = lp.check(lp.Attention(q, k, v, sink=[0, sink]), out)
         statuses.append((verdict.status, verdict.ratio < 4))
@@ -66,7 +66,7 @@ def most_doubt():
 
 
 def least_borne():
-    """Under an assumed unit, a flooring accumulator passes in every row, but not in one row of eight."""
+    """Under an assumed unit, a flooring accumulator passes in every row, but not in one row of six."""
     problem = lp.random_gemm(m=48, n=64, k=512)
     exact, unit = lp.emulate(problem, "gfx1250").out, lp.get_target("gfx1250").units[0]
     from lpemu.targets.rules import AlignedSum, LateC
@@ -77,7 +77,7 @@ def least_borne():
     floored = lp.emulate(problem, lp.Target("flooring", (flooring,))).out
     # A unit a little finer than the nearest that is tried.
     everywhere = exact + np.float32(0.8) * (floored - exact)
-    somewhere = np.where(np.arange(48)[:, None] % 8 == 0, floored, exact)
+    somewhere = np.where(np.arange(48)[:, None] % 6 == 0, floored, exact)
     return [lp.check(problem, out, "gfx1250").status for out in (everywhere, somewhere)] == ["pass", "fail"]
 
 

@@ -47,7 +47,9 @@ def test_a_correct_kernel_passes_or_names_its_accumulator(data, format, k):
         verdict = judge.verdict(out)
         if not verdict.ok and format == "e4m3fn":
             # In an fp32 output, 13 bits cost far more than a careful kernel's error.
-            assert (verdict.shortcuts, verdict.ratio > 4) == (("coarse-accumulator",), True), verdict
+            # Where all outputs are one number, any shortcut that gives that number fits.
+            assert verdict.shortcuts == ("coarse-accumulator",) or data == "constant", verdict
+            assert verdict.ratio > 4
             verdict = judge.verdict(out, allow=frozenset(verdict.shortcuts))
         assert verdict.ok, (recipe.target.name, verdict)
     assert judge.verdict(lp.truth(problem).out).ok

@@ -36,9 +36,9 @@ class Anchor(NamedTuple):
         # Where the emulation spreads a hidden key's NaN, a kernel that does not is held to the truth.
         spread = ~np.isfinite(centre) & np.isfinite(prediction.centre) & prediction.tainted
         centre = np.where(spread, prediction.centre, centre)
-        flips = np.maximum(
-            flip_share(nudge, roundings), self.statement.unsteady | spread.any(1, keepdims=True)
-        )
+        # Roundings that a shortcut's replay repeats, rather than the emulation, keep their own share.
+        nudge = nudge - 1 if prediction.replayed else nudge
+        flips = np.maximum(flip_share(nudge, roundings), spread.any(1, keepdims=True))
         total = own + roundings * np.maximum(flips, 1)
         share = (own + roundings * flips) / total
         return dataclasses.replace(
@@ -55,6 +55,7 @@ class Anchor(NamedTuple):
             ),
             share=share,
             replayed=True,
+            unsteady=self.statement.unsteady,
             variance_along=along and (lambda places, unit: along(places, unit) * total[places]),
             tainted=prediction.tainted | (np.isnan(prediction.centre) != np.isnan(centre)),
             rounding=self.statement.rounding,

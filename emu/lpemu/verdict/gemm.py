@@ -92,7 +92,8 @@ def statement(problem: Gemm, recipe: GemmRecipe) -> Statement:
     if recipe.may_split_otherwise and not recipe.promote_every and isinstance(unit.rule, AlignedSum):
         # Each split is a chain of its own.
         shares = (round_up(-(-problem.k // count), unit.rule.step) for count in (2, 3, 4, 6, 8, 16, 32))
-        return stated._replace(unknown=tuple(Accumulator(unit.rule, run).form for run in shares))
+        unknown = tuple(Accumulator(unit.rule, run).form for run in shares)
+        return stated._replace(accepts=accepts, unknown=unknown)
     return stated
 
 
@@ -183,7 +184,7 @@ class errors:
         along = (lambda places, _: np.full((len(places), 1), alike.max())) if alike.max() > 1 else None
         replayed = bool(how.keys() & _NARROW_SUMS[:2])
         return Prediction(
-            centre, variance, drift, gain, variance, prints, share, roundings, replayed, (), along
+            centre, variance, drift, gain, variance, prints, share, roundings, replayed, variance_along=along
         )
 
     def _terms(self, a: _Side, b: _Side, how: Mapping[str, Any]) -> tuple[Tensor, ...]:

@@ -99,6 +99,8 @@ class Prediction:
     roundings: Array | float = 0.0
     # Whether the centre has those roundings already.
     replayed: bool = False
+    # Whether a rare row may have all of `variance`, whatever the share.
+    unsteady: bool = False
     # Errors that the kernel may have too, with either sign, and whose elements move together.
     patterns: tuple[Array, ...] = ()
     # Takes some rows' places and a vector for each; gives the variance of the noise's product with that vector.

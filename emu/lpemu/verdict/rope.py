@@ -1,12 +1,13 @@
 """The errors of RoPE kernels. Each output is x·cos + partner·sin, so every term here is a bound."""
 
 from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from lpemu.formats.arrays import Array
-from lpemu.formats.devices import Device, rounded, step
-from lpemu.formats.record import BF16, FP32
+from lpemu.formats.arrays import Array, dtype_of
+from lpemu.formats.devices import Device, rounded
+from lpemu.formats.record import FP32
 from lpemu.pipelines.rope.recipe import OUTPUT, RopeRecipe
 from lpemu.pipelines.rope.run import buffer_formats
 from lpemu.problems.rope import Rope
@@ -15,6 +16,15 @@ from lpemu.verdict.prediction import Form, Grid, Prediction, Statement, by_short
 
 # Half the last place of the 11-bit adder of Tensix, relative to the larger product.
 _TENSIX_ADDER = 2.0**-11
+
+
+class _Products(NamedTuple):
+    """Which of the two products are rounded to x's format, as one may be fused with the sum; and whether that is."""
+
+    cos: bool
+    sin: bool
+    total: bool
+    on_tensix: bool = False
 
 
 def grid(problem: Rope, recipe: RopeRecipe | None) -> Grid:
@@ -46,8 +56,13 @@ class errors:
     def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
         problem = self.problem
         if problem.working_format != FP32:
-            yield Form("products-16-bit")
-            if problem.cos.itemsize > 2 or problem.sin.itemsize > 2:
+            is_wider = problem.out_format != problem.working_format
+            for cos, sin in ((True, True), (True, False), (False, True)):
+                yield from (
+                    Form("products-16-bit", _Products(cos, sin, total)) for total in {False, is_wider}
+                )
+            yield Form("products-16-bit", _Products(True, True, False, on_tensix=True))
+            if {problem.cos.dtype, problem.sin.dtype} != {dtype_of(problem.working_format)}:
                 yield from (Form("tables-16-bit", truncate) for truncate in (False, True))
 
     def _products(self, forms: Sequence[Form], rows: Array) -> tuple[Array, Array]:
@@ -60,6 +75,18 @@ class errors:
         first, second = x.copy(), np.zeros_like(x)
         first[:, : problem.rotated] *= cos[tokens]
         second[:, : problem.rotated] = x[:, problem.partners] * np.where(problem.leads, -sin, sin)[tokens]
+        if (narrow := how.get("products-16-bit")) is not None:
+            # The packer of Tensix sends ties away from zero.
+            format, nudge = problem.working_format, 1 + 2.0**-40 * narrow.on_tensix
+            for product, is_rounded in ((first, narrow.cos), (second, narrow.sin)):
+                if is_rounded:
+                    product[:, : problem.rotated] = rounded(rounded(product, FP32) * nudge, format)[
+                        :, : problem.rotated
+                    ]
+            if narrow.total:
+                second[:, : problem.rotated] = (rounded(rounded(first + second, FP32), format) - first)[
+                    :, : problem.rotated
+                ]
         return first, second
 
     def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, None]:
@@ -72,17 +99,11 @@ class errors:
         drift = 2 * FP32.epsilon * (sizes[0] + sizes[1]) + 2.0**5 * FP32.min_normal * (
             sizes[0] + sizes[1] > 0
         )
-        narrowest = FP32
-        if "products-16-bit" in by_shortcut(forms):
-            narrowest = problem.working_format
-            rounds = (
-                sizes
-                if problem.out_format == narrowest
-                else (*sizes, np.abs(centre) * (1 + narrowest.epsilon))
-            )
-            drift += sum(step(size, narrowest) / 2 * (size > 0) for size in rounds)
-            drift += np.maximum(*sizes) * _TENSIX_ADDER * (narrowest == BF16)
-        drift[:, problem.rotated :] = 0
+        narrow = by_shortcut(forms).get("products-16-bit")
+        narrowest = FP32 if narrow is None else problem.working_format
+        if narrow is not None and narrow.on_tensix:
+            drift += np.maximum(*sizes) * _TENSIX_ADDER
+        drift[:, problem.rotated :] = (sizes[0] * (sizes[0] < FP32.min_normal))[:, problem.rotated :]
         # A product may overflow in one careful kernel and not in another.
         may_overflow = (finite(sizes[0]) + finite(sizes[1])) * (1 + narrowest.epsilon) >= narrowest.max
         variance = np.where(may_overflow, np.inf, 0)

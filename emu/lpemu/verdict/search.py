@@ -1,57 +1,36 @@
-"""Finds the shortcuts that an output shows."""
+"""Finds the shortcuts that an output shows, by replaying each form on a sample of its rows."""
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Iterator
 
 import numpy as np
 
 from lpemu.formats.arrays import Array
-from lpemu.pipelines.output import KernelRounding
 from lpemu.verdict import constants
-from lpemu.verdict.prediction import Form, Prediction, finite, row_sums, sigmas
+from lpemu.verdict.likelihood import fitted_strength, misfit, rows_agree
+from lpemu.verdict.prediction import Form, Prediction, finite, row_sums
 from lpemu.verdict.predictor import OUTPUT_TRUNCATED, Predictor, Taken, careful_variance, exact_forms
-from lpemu.verdict.shortcuts import SHORTCUTS
-from lpemu.verdict.statistics import Examination, Observed, sources
+from lpemu.verdict.shortcuts import SHORTCUTS, TRUNCATIONS
+from lpemu.verdict.statistics import Examination, Observed
 
 _COARSE = "coarse-accumulator"
-# Forms are compared on a sample of rows. These sizes set the cost of the search, not any limit.
+# These sizes set the cost of the search, not any limit.
 _SAMPLE_PARTS, _SAMPLE_ROWS, _MOST_SHORTCUTS, _FINALISTS = 4, 48, 4, 3
-_LEAST_SHARE = 1 / 8
-# The noise that is tried beside a replay, and in place of one, as multiples of the replay's own.
+# A form whose error is less than this share of another counts as faint beside it.
+_FAINT = 1 / 16
+# The strengths of a replay's error that are tried; and the noise beside it, or in its place, as multiples of its own.
+_WEAKEST, _STRONGEST = 1 / 3, 3 / 2
 DOUBTS_BESIDE, DOUBTS_INSTEAD = (1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1), (1 / 4, 1 / 2, 1, 2)
+# An inexact form has this many tries, and must do that much better than an exact one.
 _TRIES = 2 * len(DOUBTS_BESIDE) + len(DOUBTS_INSTEAD)
 
 
-def _misfit_of(observed: Observed, rounding: KernelRounding) -> Callable[[Prediction], Array]:
-    return functools.partial(_misfit, observed, *sources(observed.values, observed.format, rounding))
-
-
-def _misfit(observed: Observed, low: Array, high: Array, prediction: Prediction) -> Array:
-    """Each row's negative log likelihood. Its tails are heavy, so that no few elements outweigh the bulk."""
-    gain, centre = prediction.gain, prediction.gain.row
-    width = high - low + 2 * prediction.drift
-    judged = np.isfinite(width + prediction.variance + prediction.centre)
-    error, width = np.where(judged, (low + high) / 2 - prediction.centre, 0), np.where(judged, width, 1)
-    variance = np.where(judged, prediction.variance * prediction.share, 0) + 1e-300
-    gain_variance = gain.sigma**2 * prediction.share + gain.drift**2 / 3 + 1e-300
-    weights = judged / (variance + width**2 / 12)
-    fitted = row_sums(weights, centre, error) / (row_sums(weights, centre, centre) + 1 / gain_variance)
-    unsure = 1 / (row_sums(weights, centre, centre) + 1 / gain_variance)
-    variance = variance + unsure * centre**2
-    excess = np.maximum(np.abs(error - fitted * centre) - width / 2, 0)
-
-    def cost(squares: Array) -> Array:
-        # Student's t with 8 degrees of freedom, cut off.
-        return np.asarray(4.5 * np.log1p(np.minimum(squares, 400) / 8))
-
-    misfit = (cost(excess**2 / variance) + np.log(width + np.sqrt(2 * np.pi * variance))).sum(1, where=judged)
-    misfit += (cost(fitted**2 / gain_variance) + np.log(gain_variance / unsure) / 2)[:, 0]
-    if observed.lse is not None and prediction.lse is not None and prediction.lse_limit is not None:
-        sigma = (prediction.lse_limit + prediction.lse_rounding) / sigmas(1)
-        misfit += finite(cost(((observed.lse - prediction.lse) / sigma) ** 2) + np.log(sigma))[:, 0]
-    return finite(misfit)
+def _decisive() -> float:
+    """The log of a likelihood ratio that chance does not give."""
+    return -math.log(constants.FALSE_ALARM)
 
 
 def _sample(examination: Examination) -> Array:
@@ -70,97 +49,142 @@ def _sample(examination: Examination) -> Array:
     return np.concatenate([part.start + some(local[part], _SAMPLE_ROWS // len(parts)) for part in rows])
 
 
-def _gain_rival(examination: Examination, misfit: Callable[[Prediction], Array]) -> float:
-    """The misfit of a kernel whose only fault is one gain in each part. A shortcut must not stand in for that."""
-    now = examination.prediction
-    gains = examination.to_rows(examination.by_part(examination.gains)[:, 0] / examination.lengths)
-    return float(misfit(dataclasses.replace(now, centre=now.centre + gains[:, None] * now.gain.row)).sum())
+class _Trial:
+    """Forms, tried on a sample of rows on top of those already taken."""
 
+    def __init__(self, predictor: Predictor, taken: list[Taken], seen: Observed, rows: Array) -> None:
+        self.predictor, self.taken, self.seen, self.rows = predictor, taken, seen, rows
+        self.now = predictor(taken, rows)
+        self.tests, self.before = Examination(seen, self.now), misfit(seen, self.now)
+        self.error, self.careful = (
+            finite(seen.values - self.now.centre),
+            careful_variance(self.now, seen.format),
+        )
+        self.gains = functools.cache(self._gains)
 
-def _beats(rival: float, one: Taken, misfit: float) -> bool:
-    """The rival has a gain to fit in every part, so against a replay that is borne out it must win clearly."""
-    return one.form.exact or misfit < rival - math.log(constants.FALSE_ALARM) * (
-        one.form.grain * one.strength > 0
-    )
+    def shifts(self, form: Form) -> tuple[Array, Array | None]:
+        return self.predictor.shifts(exact_forms(self.taken), form, self.rows)
 
+    def predicted(self, one: Taken, trusted: bool = True) -> Prediction:
+        if one.form.exact:
+            return self.predictor([*self.taken, one], self.rows)
+        return self.predictor.shifted(self.now, one, *self.shifts(one.form), trusted)
 
-def _fitted_strength(shift: Array, error: Array, careful: Array) -> float | None:
-    """The multiple of a replay's error that the output has, if it is near 1. Each row has one vote."""
-    weighted = finite(shift / careful)
-    sizes = row_sums(weighted, shift)
-    votes = finite(1 / np.maximum(sizes, np.median(sizes)))
-    fitted = float((votes * row_sums(weighted, error)).sum() / (votes * sizes).sum())
-    return fitted if 1 / 3 <= fitted <= 3 / 2 else None
+    def _gains(self, one: Taken) -> Array:
+        """What each row's log likelihood gains."""
+        tried = self.predicted(one)
+        # A wider bound on the drift says what the kernel may do, not what it did.
+        narrower = [dataclasses.replace(tried, drift=self.now.drift)] * one.form.exact
+        return self.before - min((misfit(self.seen, x) for x in (tried, *narrower)), key=np.sum)
 
+    def worth(self, one: Taken) -> float:
+        return float(self.gains(one).sum()) - (0 if one.form.exact else math.log(_TRIES))
 
-def _best(
-    predictor: Predictor, taken: Sequence[Taken], among: Container[str], seen: Observed, rows: Array
-) -> tuple[Taken | None, float]:
-    """The form that makes these rows likeliest, and by how much."""
-    if not among:
-        return None, 0
-    now, exact = predictor(taken, rows), exact_forms(taken)
-    misfit, careful = _misfit_of(seen, now.rounding), careful_variance(now, seen.format)
-    before, error = misfit(now), finite(seen.values - now.centre)
-    at_present = Examination(seen, now)
-    unexplained = finite(at_present.beyond_rounding**2 / careful).sum(axis=1)
-    trials: dict[Taken, Array] = {}
-    shifts: dict[Form, tuple[Array, Array | None]] = {}
+    @functools.cached_property
+    def _rival(self) -> float:
+        """The worth of a plain gain error in each part, which no shortcut may stand in for."""
+        tests = self.tests
+        shift = tests.to_rows(tests.by_part(tests.gains)[:, 0] / tests.lengths)[:, None] * self.now.gain.row
+        rival = self.predictor.shifted(
+            self.now, Taken(Form("", exact=False), 1, DOUBTS_BESIDE[0]), shift, None
+        )
+        return float((self.before - misfit(self.seen, rival)).sum()) - len(tests.starts)
 
-    def predicted(one: Taken) -> Prediction:
-        return (
-            predictor([*taken, one], rows)
-            if one.form.exact
-            else predictor.shifted(now, one, *shifts[one.form])
+    def beats_a_gain(self, one: Taken) -> bool:
+        """A coarse accumulator's error is mostly a gain, so against that the rival must win decisively."""
+        margin = _decisive() if one.form.grain and one.strength else 0
+        return one.form.exact or self.gains(one).sum() > self._rival - margin
+
+    def _could_matter(self, form: Form, share: float) -> bool:
+        """A form that moves every row far less than the row errs is not what is left to find."""
+        shift, lse_shift = self.shifts(form)
+        sizes, left = (finite(x**2 / self.careful).sum(axis=1) for x in (shift, self.tests.beyond_rounding))
+        lse_fails = "lse" in self.tests.tests and self.tests.tests["lse"].used.max() > 1
+        moves_lse = lse_fails and lse_shift is not None and lse_shift.any()
+        return bool((sizes > share**2 * left).any() or moves_lse or form == OUTPUT_TRUNCATED)
+
+    def _candidates(self, among: Container[str]) -> Iterator[Taken]:
+        families: dict[str, list[Form]] = {}
+        for form in (*self.predictor.errors.forms(self.rows, self.seen.values, among), OUTPUT_TRUNCATED):
+            if form.shortcut in among and all(form.shortcut != one.form.shortcut for one in self.taken):
+                families.setdefault(form.shortcut, []).append(form)
+        inexact = []
+        for family in families.values():
+            # A kind lists a shortcut's forms so that the coarsest comes first or last.
+            if self._could_matter(family[0], _FAINT) or self._could_matter(family[-1], _FAINT):
+                forms = [form for form in family if self._could_matter(form, 2 * _FAINT)]
+                yield from (Taken(form) for form in forms if form.exact)
+                inexact += [
+                    max(Taken(x, 1, 1 / 4), Taken(x, 0, 1), key=self.worth) for x in forms if not x.exact
+                ]
+        yield from inexact
+        for form in (one.form for one in sorted(inexact, key=self.worth)[-_FINALISTS:]):
+            fitted = fitted_strength(self.shifts(form)[0], self.error, self.careful)
+            for strength in (1.0, fitted) if _WEAKEST <= fitted <= _STRONGEST else (1.0,):
+                yield from (Taken(form, strength, doubt) for doubt in DOUBTS_BESIDE)
+            yield from (Taken(form, 0, doubt) for doubt in DOUBTS_INSTEAD)
+
+    def is_clear(self, one: Taken) -> bool:
+        """Whether the form gains decisively, and not in a few rows alone."""
+        return self.worth(one) > _decisive() and rows_agree(self.gains(one))
+
+    def best(self, among: Container[str]) -> Taken | None:
+        """The likeliest form or, among those that are about as likely, one that makes the tests pass."""
+        likelier = (one for one in self._candidates(among) if self.gains(one).sum() > 0)
+        # A truncation fails the output, so it is not believed on little evidence.
+        fair = (x for x in likelier if x.form.shortcut not in TRUNCATIONS or self.worth(x) > _decisive())
+        ranked = sorted(
+            (x for x in fair if self.tests.ok or self.beats_a_gain(x)), key=self.worth, reverse=True
+        )
+        if not ranked:
+            return None
+        near = (x for x in ranked if self.worth(x) > self.worth(ranked[0]) * (1 - _FAINT) - _decisive())
+        best = next((x for x in near if Examination(self.seen, self.predicted(x)).ok), ranked[0])
+        return best._replace(clear=self.is_clear(best))
+
+    def pair(self, among: Container[str]) -> list[Taken]:
+        """Two exact forms that make a tiny output pass. It has too few elements to show one without the other."""
+        if self.error.size > _SAMPLE_ROWS:
+            return []
+        offered = self.predictor.errors.forms(self.rows, self.seen.values, among)
+        exact = [Taken(form) for form in offered if form.exact and form.shortcut in among]
+        pairs = (
+            [*pair] for pair in itertools.combinations(exact, 2) if len({x.form.shortcut for x in pair}) == 2
+        )
+        return next(
+            (pair for pair in pairs if Examination(self.seen, self.predictor(pair, self.rows)).ok), []
         )
 
-    def worth(one: Taken) -> float:
-        if one not in trials:
-            tried = predicted(one)
-            fit = misfit if tried.rounding == now.rounding else _misfit_of(seen, tried.rounding)
-            # A wider bound on the drift says what the kernel may do, not what it did.
-            narrower = [dataclasses.replace(tried, drift=now.drift)] * one.form.exact
-            trials[one] = before - min(map(fit, (tried, *narrower)), key=np.sum)
-        # An inexact form has had many tries, and must do that much better.
-        return float(trials[one].sum()) - (0 if one.form.exact else math.log(_TRIES))
+    def accumulators(self, among: Container[str]) -> Iterator[Taken]:
+        """Coarse accumulators under which the sample passes and whose error its bulk bears, finest first.
 
-    def could_matter(form: Form, share: float) -> bool:
-        """A form that moves every row far less than the row errs is not what is left to find."""
-        shifts[form] = shift, lse_shift = predictor.shifts(exact, form, rows)
-        sizes = finite(shift**2 / careful).sum(axis=1)
-        moves_lse = lse_shift is not None and lse_shift.any() and "lse" in failed
-        return bool((sizes > share**2 * unexplained).any() or moves_lse or (form.exact and not sizes.any()))
-
-    candidates, failed = [], {name for name, test in at_present.tests.items() if test.used.max() > 1}
-    families: dict[str, list[Form]] = {}
-    for form in (*predictor.errors.forms(rows, seen.values, among), OUTPUT_TRUNCATED):
-        if form.shortcut in among and all(form.shortcut != one.form.shortcut for one in taken):
-            families.setdefault(form.shortcut, []).append(form)
-    for family in families.values():
-        # A kind lists a shortcut's forms so that the coarsest comes first or last.
-        if could_matter(family[0], _LEAST_SHARE / 2) or could_matter(family[-1], _LEAST_SHARE / 2):
-            for form in (form for form in family if could_matter(form, _LEAST_SHARE)):
-                first_tries = [Taken(form)] if form.exact else [Taken(form, 1, 1 / 4), Taken(form, 0, 1)]
-                candidates.append(max(first_tries, key=worth))
-    for form in [one.form for one in sorted(candidates, key=worth) if not one.form.exact][-_FINALISTS:]:
-        strengths = {1.0, _fitted_strength(shifts[form][0], error, careful) or 1.0}
-        candidates += [Taken(form, strength, doubt) for strength in strengths for doubt in DOUBTS_BESIDE]
-        candidates += [Taken(form, 0, doubt) for doubt in DOUBTS_INSTEAD]
-    if not at_present.ok:
-        rival = _gain_rival(at_present, misfit) + len(at_present.starts)
-        candidates = [
-            one for one in candidates if _beats(rival, one, before.sum() - worth(one) - math.log(_TRIES))
-        ]
-    if not candidates:
-        return None, 0
-    # Of the likeliest few, one that makes the tests pass comes first.
-    ranked = sorted((one for one in candidates if worth(one) > -math.log(_TRIES)), key=worth, reverse=True)
-    passing = (one for one in ranked[: 2 * _TRIES] if Examination(seen, predicted(one)).ok)
-    best = next(passing, max(candidates, key=worth)) if not at_present.ok else max(candidates, key=worth)
-    gains = trials[best]
-    significant = min(sigmas(1), 0.8 * math.sqrt(len(gains))) * math.sqrt(gains @ gains)
-    clear = worth(best) > -math.log(constants.FALSE_ALARM) and gains.sum() >= significant
-    return best._replace(clear=bool(clear)) if gains.sum() > 0 else None, worth(best)
+        Likelihood cannot choose one whose error lies far below P's, and shows only in a few rows or an average.
+        Round an emulation, where the error is mostly rare flips of a rounding, it is no judge at all.
+        """
+        unknown, distances = self.predictor.statement.unknown, row_sums(self.error, self.error)
+        offered = (
+            self.predictor.errors.forms(self.rows, self.seen.values, {_COARSE}) if _COARSE in among else ()
+        )
+        if (
+            not unknown
+            and np.median(finite(distances / row_sums(finite(self.careful)))) > constants.MOST_RATIO
+        ):
+            return
+        sizes = {x: row_sums(self.shifts(x)[0] ** 2) for x in unknown or offered if x.shortcut == _COARSE}
+        for form in sorted(sizes, key=lambda form: sizes[form].sum()):
+            if np.sqrt(np.fmin(distances / sizes[form], 1)).mean() < constants.LEAST_BORNE:
+                continue
+            rungs = [Taken(form, *how, clear=True) for how in ((1, 1 / 4), (1, 1), (0, 1))]
+            fitted = fitted_strength(self.shifts(form)[0], self.error, self.careful)
+            if unknown and _WEAKEST <= fitted <= _STRONGEST:
+                # The real unit is unlikely to be any of those that are replayed. It is enough that it errs their way.
+                rungs += [Taken(form, fitted, doubt, clear=True, trusted=True) for doubt in (1 / 4, 1)]
+            for rung in rungs:
+                is_likely = unknown or (
+                    self.gains(rung).sum() > -math.log(_TRIES) and self.beats_a_gain(rung)
+                )
+                if is_likely and Examination(self.seen, self.predicted(rung, trusted=False)).ok:
+                    yield rung
 
 
 def _exceeds_prediction(examination: Examination) -> bool:
@@ -169,53 +193,12 @@ def _exceeds_prediction(examination: Examination) -> bool:
     return bool(finite(examination.error**2 / expected).mean() > 1 + 8 / math.sqrt(expected.size))
 
 
-def _finest_accumulator(
-    predictor: Predictor,
-    taken: list[Taken],
-    among: Container[str],
-    observed: Observed,
-    rows: Array,
-    places: Array,
-) -> tuple[list[Taken], Examination] | None:
-    """The finest coarse accumulator under which the tests pass, if the bulk of the output bears its error.
-
-    Likelihood cannot choose one whose error lies far below P's, and shows only in a few rows or in an average.
-    """
-    seen, now = observed.rows(places), predictor(taken, rows[places])
-    offered = predictor.errors.forms(rows[places], seen.values, {_COARSE}) if _COARSE in among else ()
-    forms = predictor.statement.unknown or [form for form in offered if form.shortcut == _COARSE]
-    error, misfit = finite(seen.values - now.centre), _misfit_of(seen, now.rounding)
-    distances, careful, before = row_sums(error, error), careful_variance(now, seen.format), misfit(now).sum()
-    if (
-        not predictor.statement.unknown
-        and np.median(finite(distances / row_sums(finite(careful)))) > constants.MOST_RATIO
-    ):
-        return None
-    shifts = {form: predictor.shifts(exact_forms(taken), form, rows[places]) for form in forms}
-    rival = _gain_rival(Examination(seen, now), misfit) + _SAMPLE_PARTS
-    for form in sorted(shifts, key=lambda form: np.sum(shifts[form][0] ** 2)):
-        borne = np.sqrt(np.fmin(distances / row_sums(shifts[form][0] ** 2), 1)).mean()
-        fitted, sizes = _fitted_strength(shifts[form][0], error, careful), row_sums(shifts[form][0] ** 2)
-        # An error that is large enough to be seen must be seen.
-        is_faint = np.median(finite(sizes / row_sums(finite(careful)))) < _LEAST_SHARE**2
-        rungs = [Taken(form, *how, clear=True) for how in ((1, 1 / 4), (1, 1), (0, 1)) if fitted or is_faint]
-        if predictor.statement.unknown and fitted:
-            # The real unit is unlikely to be any of those that are replayed. It is enough that it errs their way.
-            rungs += [Taken(form, fitted, doubt, clear=True, trusted=True) for doubt in (1 / 4, 1)]
-        for rung in rungs if borne >= constants.LEAST_BORNE else ():
-            more = [*taken, rung]
-            tried = predictor.shifted(now, more[-1], *shifts[form], trusted=False)
-            # Round an emulation the error is mostly rare flips, of which the likelihood is no judge.
-            own = 0 if predictor.statement.unknown else misfit(tried).sum()
-            if own and not (own < before + math.log(_TRIES) and _beats(rival, rung, own - math.log(_TRIES))):
-                continue
-            if Examination(seen, tried).ok:
-                whole = Examination(observed, predictor(more, rows, SHORTCUTS.keys() - {_COARSE}))
-                if whole.ok:
-                    return more, whole
-                if whole.used.max() > constants.MOST_RATIO:
-                    break
-    return None
+def _shows(predictor: Predictor, taken: list[Taken], form: Form, observed: Observed, rows: Array) -> bool:
+    """An error that is large enough to be seen in the whole output must be seen there."""
+    now, shift = predictor(taken, rows), predictor.shifts(exact_forms(taken), form, rows)[0]
+    careful = careful_variance(now, observed.format)
+    is_faint = np.median(finite(row_sums(shift, shift) / row_sums(finite(careful)))) < _FAINT**2
+    return bool(is_faint or fitted_strength(shift, finite(observed.values - now.centre), careful) >= 1 / 2)
 
 
 def search(
@@ -231,22 +214,28 @@ def search(
 
     taken: list[Taken] = []
     whole = first = examined(taken)
-    if whole.misplaced.any():
+    if whole.misplaced.any() or not (among or predictor.statement.unknown):
         return taken, whole
     places, ok, may_be_coarse = _sample(whole), whole.ok, True
     while len(taken) < _MOST_SHORTCUTS and (not ok or _exceeds_prediction(whole)):
-        found, worth = _best(predictor, taken, among, observed.rows(places), rows[places])
-        is_confirmed = found is not None and found.strength > 0 and worth > -math.log(constants.FALSE_ALARM)
+        trial = _Trial(predictor, taken, observed.rows(places), rows[places])
+        found = trial.best(among)
+        is_confirmed = found is not None and found.strength > 0 and trial.worth(found) > _decisive()
         if not (ok or is_confirmed) and may_be_coarse and all(one.form.shortcut != _COARSE for one in taken):
-            if passing := _finest_accumulator(predictor, taken, among, observed, rows, places):
-                return passing
             may_be_coarse = False
+            for rung in trial.accumulators(among):
+                if _shows(predictor, taken, rung.form, observed, rows):
+                    tried = Examination(
+                        observed, predictor([*taken, rung], rows, SHORTCUTS.keys() - {_COARSE})
+                    )
+                    if tried.ok:
+                        return [*taken, rung], tried
         if found is None or (ok and not (found.clear and len(places) >= 2 * _SAMPLE_PARTS)):
             break
         more = [*taken, found]
         if not ok and not examined(more, places).ok:
             # The whole output would fail too, so it is spared.
-            if not is_confirmed:
+            if not (is_confirmed or found.form.exact):
                 break
             taken = more
             continue
@@ -257,5 +246,7 @@ def search(
         places = places if ok else _sample(whole)
     if ok:
         return taken, whole
+    if len(places) == len(rows) and (pair := _Trial(predictor, [], observed, rows).pair(among)):
+        return pair, examined(pair)
     shown = [one for one in taken if one.clear and one.strength]
     return shown, examined(shown) if shown else first

@@ -198,10 +198,13 @@ class Examination:
     def _rows(self) -> Test:
         count, columns = self.excess.shape
         squares = row_sums(self.excess, self.excess) / columns
-        freedom = np.full((count, 1), float(columns))
+        freedom, usual = (
+            np.full((count, 1), float(columns)),
+            np.maximum(self._usual, self.prediction.unsteady),
+        )
         # Columns that err together have fewer degrees of freedom. What counts is the variance in the direction
         # of this very error, which is costly to predict; so it is asked for only where it decides.
-        limits = (_chi_square_limit(self._usual, degrees, count) for degrees in (freedom, freedom / columns))
+        limits = (_chi_square_limit(usual, degrees, count) for degrees in (freedom, freedom / columns))
         doubtful = np.flatnonzero((squares > next(limits)) & (squares <= next(limits)))
         if len(doubtful):
             unit = (self.excess / np.sqrt(squares * columns) / self.sigma)[doubtful]
@@ -210,7 +213,7 @@ class Examination:
             for pattern in (self.gain_pattern, *self.prediction.patterns):
                 variance = variance + row_sums(unit, finite(pattern[doubtful])) ** 2
             freedom[doubtful] /= np.clip(np.nan_to_num(variance, nan=np.inf), 1, columns)
-        sizes = np.sqrt(squares / _chi_square_limit(self._usual, freedom, count))[:, 0]
+        sizes = np.sqrt(squares / _chi_square_limit(usual, freedom, count))[:, 0]
         gains = np.abs(self.gains / self.gain_limit)[:, 0]
 
         def detail(row: int) -> str:
