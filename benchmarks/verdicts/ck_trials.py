@@ -41,9 +41,8 @@ class Run(NamedTuple):
     # "sound", "other kernel", "noise", "fault", "gain 1.003", "row × 1.25" or "gain 1.05".
     kind: str
     label: str
-    # Each judge's status, and the largest share of a limit used.
+    # Each judge's status.
     statuses: dict[str, str]
-    margins: dict[str, float]
     exposed: bool = True
     # If `explain` was asked: its first suspect, and those that it cannot tell from it.
     suspects: tuple[str, ...] | None = None
@@ -126,7 +125,14 @@ class Panel:
         self, kind: str, label: str, result: lp.Result, exposed: bool = True, explain: bool = False
     ) -> Run:
         values = result.out.astype(np.float32)
-        verdicts = {name: judge.verdict(result.out, result.lse) for name, judge in self.ours.items()}
+        # Without the recipe, the shortcuts that these kernels do take are allowed.
+        allowed = {"recipe": frozenset(), "no recipe": frozenset({"unscaled-p", "coarse-accumulator"})}
+        judges = {
+            name: judge for name, judge in self.ours.items() if (kind, name) != ("other kernel", "recipe")
+        }
+        verdicts = {
+            name: judge.verdict(result.out, result.lse, allow=allowed[name]) for name, judge in judges.items()
+        }
         passes = {
             f"allclose {tolerance}": np.allclose(values, self.ck.out, tolerance, tolerance)
             for tolerance in (0.01, 0.05)
@@ -138,10 +144,9 @@ class Panel:
         if explain and exposed:
             found = lp.explain(self.problem, result.out, RECIPE, result.lse)
             suspects = (found[0].name, *found[0].ties) if found else ()
-        margins = {name: verdict.margin for name, verdict in verdicts.items()}
         worst = (max(verdict.findings, key=lambda finding: finding.used) for verdict in verdicts.values())
         detail = f"{self.problem.describe()}: {'; '.join(f'{f.name} {f.used:.2f} {f.detail}' for f in worst)}"
-        return Run(kind, label, statuses, margins, exposed, suspects, detail)
+        return Run(kind, label, statuses, exposed, suspects, detail)
 
     def distance(self, first: lp.Result, second: lp.Result) -> float:
         """In relative L2, or for LSE in absolute RMS; Inf if they differ in what is finite."""
@@ -154,6 +159,22 @@ class Panel:
 @np.errstate(all="ignore")
 def trials(problem: lp.Attention, rng: np.random.Generator, faults: int, explained: int) -> list[Run]:
     return list(_trials(Panel(problem), rng, faults, explained))
+
+
+@np.errstate(all="ignore")
+def recipe_trials(problem: lp.Attention, rng: np.random.Generator) -> list[Run]:
+    """What a recipe promises: every accumulator passes, and a gain of 1.003 on any of them fails."""
+    panel, runs = Panel(problem), []
+    del panel.ours["no recipe"]
+    host = pick(rng, list(ACCUMULATORS))
+    for name in ACCUMULATORS:
+        recipe = sound_variant(name, rng).resolved(problem)
+        result = lp.emulate(problem, recipe)
+        runs.append(panel.run("sound", name, result))
+        if name == host and problem.out_format.bits > 8:
+            scaled = with_output(problem, recipe, result, result.unrounded * np.float32(1.003))
+            runs.append(panel.run("gain 1.003", name, scaled))
+    return runs
 
 
 def _trials(panel: Panel, rng: np.random.Generator, fault_count: int, explained: int) -> Iterator[Run]:

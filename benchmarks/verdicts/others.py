@@ -164,7 +164,7 @@ def report(records) -> str:
         "| Kernel | Runs | Pass | Fail, name a true shortcut, pass with it | Blind | False alarms |",
         "|---" * 6 + "|",
     ]
-    for name in dict.fromkeys(x["case"]["kernel"] for x in sound):
+    for name in sorted({x["case"]["kernel"] for x in sound}, key=str.lower):
         counts = collections.Counter(x["status"] for x in sound if x["case"]["kernel"] == name)
         lines.append(
             f"| {name} | {counts.total()} | "
@@ -214,9 +214,12 @@ def main() -> None:
     names.sort(key=lambda name: not name.startswith(("Flex", "vLLM paged", "gpt", "FlashAttention-3")))
     records, kept = [], {}
     with concurrent.futures.ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for found, outputs in pool.map(
-            functools.partial(trials, numbers=range(options.runs), options=options), names
-        ):
+        shares = [
+            range(first, min(first + len(KINDS), options.runs))
+            for first in range(0, options.runs, len(KINDS))
+        ]
+        tasks = [pool.submit(trials, name, share, options) for share in shares for name in names]
+        for found, outputs in (task.result() for task in concurrent.futures.as_completed(tasks)):
             records, kept = records + found, kept | outputs
             for x in found:
                 if x["status"] in ("false alarm", "did not run") or (x["fault"] and x["status"] == "pass"):
@@ -226,9 +229,9 @@ def main() -> None:
                         x["text"].partition("\n")[0][:150],
                         file=sys.stderr,
                     )
-            if options.output:
-                (options.output / "runs.json").write_text(json.dumps(records))
-                np.savez_compressed(options.output / "outputs.npz", **kept)
+    if options.output:
+        (options.output / "runs.json").write_text(json.dumps(records))
+        np.savez_compressed(options.output / "outputs.npz", **kept)
     print(report(records))
 
 

@@ -66,7 +66,7 @@ def most_doubt():
 
 
 def least_borne():
-    """Under an assumed unit, a flooring accumulator passes in every row, but not in one row of six."""
+    """Under an assumed unit, a flooring accumulator passes in every row, but not in one row of eight."""
     problem = lp.random_gemm(m=48, n=64, k=512)
     exact, unit = lp.emulate(problem, "gfx1250").out, lp.get_target("gfx1250").units[0]
     from lpemu.targets.rules import AlignedSum, LateC
@@ -77,7 +77,7 @@ def least_borne():
     floored = lp.emulate(problem, lp.Target("flooring", (flooring,))).out
     # A unit a little finer than the nearest that is tried.
     everywhere = exact + np.float32(0.8) * (floored - exact)
-    somewhere = np.where(np.arange(48)[:, None] % 6 == 0, floored, exact)
+    somewhere = np.where(np.arange(48)[:, None] % 8 == 0, floored, exact + (floored - exact) / 50)
     return [lp.check(problem, out, "gfx1250").status for out in (everywhere, somewhere)] == ["pass", "fail"]
 
 

@@ -119,7 +119,7 @@ class Predictor:
         # Under a recipe, the shift also makes the kernel round otherwise than the emulation.
         replayed = prediction.replayed * prediction.roundings * finite(prediction.variance)
         nudged = flip_share(
-            row_sums(shift, shift) * max(taken.strength, doubt) ** 2, finite(replayed).sum(1)[:, None]
+            row_sums(shift, shift) * max(taken.strength, taken.doubt) ** 2, finite(replayed).sum(1)[:, None]
         )
         total = prediction.variance + variance + np.maximum(nudged - 1, 0) * replayed
         total = total + (taken.form.grain * prediction.unknown_products) ** 2

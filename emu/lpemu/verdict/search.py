@@ -41,7 +41,9 @@ def _sample(examination: Examination) -> Array:
         return np.union1d(np.argsort(-badness, kind="stable")[: count // 4], spread)
 
     tests = examination.tests
-    local = np.max([tests[name].used for name in ("elements", "rows", "lse") if name in tests], axis=0)
+    local = np.max(
+        [tests[name].used for name in ("non-finite", "elements", "rows", "lse") if name in tests], axis=0
+    )
     starts, lengths = examination.starts, examination.lengths
     count = _SAMPLE_PARTS if lengths.max() > 1 or len(starts) < _SAMPLE_PARTS else 2 * _SAMPLE_PARTS
     parts = some(np.maximum.reduceat(local, starts), count)
@@ -142,18 +144,21 @@ class _Trial:
         best = next((x for x in near if Examination(self.seen, self.predicted(x)).ok), ranked[0])
         return best._replace(clear=self.is_clear(best))
 
-    def pair(self, among: Container[str]) -> list[Taken]:
-        """Two exact forms that make a tiny output pass. It has too few elements to show one without the other."""
-        if self.error.size > _SAMPLE_ROWS:
-            return []
-        offered = self.predictor.errors.forms(self.rows, self.seen.values, among)
-        exact = [Taken(form) for form in offered if form.exact and form.shortcut in among]
-        pairs = (
-            [*pair] for pair in itertools.combinations(exact, 2) if len({x.form.shortcut for x in pair}) == 2
-        )
-        return next(
-            (pair for pair in pairs if Examination(self.seen, self.predictor(pair, self.rows)).ok), []
-        )
+    def pairs(self, among: Container[str], hints: list[Taken]) -> Iterator[list[Taken]]:
+        """Exact forms under which the sample passes, two at a time, since one rounding can hide another.
+
+        One of them is of a shortcut in `hints`, unless the sample is too small to give a hint.
+        """
+        hinted = {one.form.shortcut for one in hints if one.form.exact}
+        if hinted or self.error.size <= _SAMPLE_ROWS:
+            offered = self.predictor.errors.forms(self.rows, self.seen.values, among)
+            for pair in itertools.combinations(
+                [Taken(x) for x in offered if x.exact and x.shortcut in among], 2
+            ):
+                names = {one.form.shortcut for one in pair}
+                is_fair = len(names) == 2 and (names & hinted or not hinted)
+                if is_fair and Examination(self.seen, self.predictor(pair, self.rows)).ok:
+                    yield list(pair)
 
     def accumulators(self, among: Container[str]) -> Iterator[Taken]:
         """Coarse accumulators under which the sample passes and whose error its bulk bears, finest first.
@@ -197,7 +202,8 @@ def _shows(predictor: Predictor, taken: list[Taken], form: Form, observed: Obser
     """An error that is large enough to be seen in the whole output must be seen there."""
     now, shift = predictor(taken, rows), predictor.shifts(exact_forms(taken), form, rows)[0]
     careful = careful_variance(now, observed.format)
-    is_faint = np.median(finite(row_sums(shift, shift) / row_sums(finite(careful)))) < _FAINT**2
+    noise = now.variance if now.replayed else careful
+    is_faint = np.median(finite(row_sums(shift, shift) / row_sums(finite(noise)))) < _FAINT**2
     return bool(is_faint or fitted_strength(shift, finite(observed.values - now.centre), careful) >= 1 / 2)
 
 
@@ -214,7 +220,8 @@ def search(
 
     taken: list[Taken] = []
     whole = first = examined(taken)
-    if whole.misplaced.any() or not (among or predictor.statement.unknown):
+    # A narrow product may overflow here and there, but no shortcut spoils a whole output.
+    if whole.misplaced.mean() > _FAINT or not (among or predictor.statement.unknown):
         return taken, whole
     places, ok, may_be_coarse = _sample(whole), whole.ok, True
     while len(taken) < _MOST_SHORTCUTS and (not ok or _exceeds_prediction(whole)):
@@ -246,7 +253,8 @@ def search(
         places = places if ok else _sample(whole)
     if ok:
         return taken, whole
-    if len(places) == len(rows) and (pair := _Trial(predictor, [], observed, rows).pair(among)):
-        return pair, examined(pair)
+    for pair in _Trial(predictor, [], observed.rows(places), rows[places]).pairs(among, taken):
+        if (tried := examined(pair)).ok:
+            return pair, tried
     shown = [one for one in taken if one.clear and one.strength]
     return shown, examined(shown) if shown else first

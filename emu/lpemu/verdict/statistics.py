@@ -302,14 +302,12 @@ class Examination:
         mean, chance = sums(terms) / total, spread * np.sqrt(sums(terms**2))
         # A shift adds to the sum of squares too, by this share of itself.
         growth = spread * np.sqrt(sums(weights**2))
-        telling = np.where(
-            growth < 1, (np.maximum(high, -low) + np.abs(mean) + chance) / (1 - growth), np.inf
-        )
+        telling = np.where(growth < 1, (np.maximum(high - mean, mean - low) + chance) / (1 - growth), np.inf)
         if sigma is not None:
             predicted = spread * constants.WORST_BINADE * np.sqrt(sums((weights * sigma) ** 2))
             chance = np.minimum(chance, predicted)
-            telling = np.minimum(telling, np.maximum(high, -low) + np.abs(mean) + predicted)
-        used = np.abs(mean) / (np.where(mean > 0, np.maximum(high, 0), np.maximum(-low, 0)) + chance + _TINY)
+            telling = np.minimum(telling, np.maximum(high - mean, mean - low) + predicted)
+        used = np.abs(mean - (low + high) / 2) / ((high - low) / 2 + chance + _TINY)
         return mean[:, 0], used[:, 0], np.where(total > _TINY, telling, np.inf)[:, 0]
 
     def _averaged_test(self, means: Array, used: Array, spelled: Callable[[float], str]) -> Test:
