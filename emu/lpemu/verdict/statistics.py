@@ -326,9 +326,10 @@ class Examination:
     def _gain(self) -> tuple[Test, Array]:
         gain = self.prediction.gain
         sigma = np.sqrt(gain.sigma**2 + self.hidden_gain**2 / 3)
-        weights = np.where(
-            self.direction.any(axis=1, keepdims=True), 1 / (sigma**2 + gain.drift**2 + _TINY), 0
-        )
+        usual = gain.sigma**2 * self.prediction.share + self.hidden_gain**2 / 3 + gain.drift**2
+        # Weights that follow the variance in full would leave too few rows that count.
+        weights = np.where(self.direction.any(axis=1, keepdims=True), 1 / (usual + _TINY), 0)
+        weights = np.minimum(weights, np.median(weights[weights > 0]) if weights.any() else 0)
         means, used, telling = self._average(self.direction, weights / (weights.max() or 1), sigma)
         return self._averaged_test(means, used, lambda mean: f"{1 + mean:.5f}"), telling[:-1]
 
