@@ -1,7 +1,5 @@
 """Each of the verdict's constants is held from both sides."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -65,25 +63,9 @@ def most_doubt():
     return statuses == ["pass", "fail"]
 
 
-def least_borne():
-    """Under an assumed unit, a flooring accumulator passes in every row, but not in one row of eight."""
-    problem = lp.random_gemm(m=48, n=64, k=512)
-    exact, unit = lp.emulate(problem, "gfx1250").out, lp.get_target("gfx1250").units[0]
-    from lpemu.targets.rules import AlignedSum, LateC
-
-    flooring = dataclasses.replace(
-        unit, rule=AlignedSum(128, 12, "down", "nearest_even", late_c=LateC()), partial_k=None
-    )
-    floored = lp.emulate(problem, lp.Target("flooring", (flooring,))).out
-    # A unit a little finer than the nearest that is tried.
-    everywhere = exact + np.float32(0.8) * (floored - exact)
-    somewhere = np.where(np.arange(48)[:, None] % 8 == 0, floored, exact + (floored - exact) / 50)
-    return [lp.check(problem, out, "gfx1250").status for out in (everywhere, somewhere)] == ["pass", "fail"]
-
-
 PROMISES = {
     holds.__name__.upper(): holds
-    for holds in (false_alarm, most_ratio, most_head_ratio, blind_gain, most_doubt, least_borne)
+    for holds in (false_alarm, most_ratio, most_head_ratio, blind_gain, most_doubt)
 }
 
 

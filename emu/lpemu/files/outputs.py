@@ -158,7 +158,9 @@ def _in_format(array: Array, format: Format, is_lse: bool) -> Array:
         siblings = found.name.removesuffix("uz").removesuffix("fn") == format.name.removesuffix(
             "uz"
         ).removesuffix("fn")
-        advice = f"; make the golden file for {found}, or give the format {format} if only the file's label is wrong"
+        advice = (
+            f"; make the golden file for {found}, or give the format {format} if that is what the bytes are"
+        )
         raise ValueError(
             f"it holds {found}, but {format} is expected"
             + (", and the same byte differs by a factor of 2 between them" if siblings else "")

@@ -75,5 +75,6 @@ def read_manifest(source: Path) -> tuple[Path, str, list[Listed]]:
             if not re.fullmatch(r"[\w-]+", case.name, re.ASCII) or case.file != file_name(case.name):
                 raise ValueError(f"{case.name!r} and {case.file!r} are not a case's name and file")
     except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a suite's manifest: {error}") from None
+        advice = "For a single case, give its golden file, not the folder that `export` wrote"
+        raise ValueError(f"{path} is not a suite's manifest: {error}. {advice}") from None
     return path.parent, str(manifest.get("suite", "suite")), cases

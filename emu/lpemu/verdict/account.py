@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -58,9 +58,20 @@ class Account(NamedTuple):
 
 
 def account_for(
+    predictor: Predictor, observed: Observed, rows: Array, among: Container[str], allowed: Collection[str]
+) -> Account:
+    """Where several shortcuts can explain an output, the one that the user allows is believed."""
+    account = _likeliest_account(predictor, observed, rows, among, allowed)
+    if not account.ok and allowed and not set(account.shortcuts) <= set(allowed):
+        stated = _likeliest_account(predictor, observed, rows, allowed, allowed)
+        return stated if stated.ok else account
+    return account
+
+
+def _likeliest_account(
     predictor: Predictor, observed: Observed, rows: Array, among: Container[str], allowed: Container[str]
 ) -> Account:
-    taken, examination = search(predictor, observed, rows, among)
+    taken, examination = search(predictor, observed, rows, among, allowed)
     unasked = [one for one in taken if one.form.shortcut not in allowed]
     if not (examination.ok and unasked):
         return Account(examination, _names(taken))

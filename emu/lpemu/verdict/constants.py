@@ -18,9 +18,6 @@ BLIND_GAIN = 0.1
 # Unasked, what a shortcut's replay leaves open may be this many times a careful kernel's error.
 MOST_DOUBT = 1.0
 
-# The bulk of an output must bear this share of an assumed accumulator's error before any element may.
-LEAST_BORNE = 1 / 4
-
 # Derived.
 
 # The RMS relative error of rounding to nearest, in steps at 1, for values spread evenly over log(x): 0.21.

@@ -195,7 +195,12 @@ class errors:
         # Each product, or each step of a chain, is rounded to float32.
         variance = (constants.ROUNDING_RMS * FP32.epsilon) ** 2 * (k + 4) * (running**2 + squares / 2)
         drift = cut_by_matrix_unit(running, squares, k)
-        if FP32 in self.formats and "tf32" not in how:
+        # Operands that tf32 holds exactly lose nothing by going through a matrix unit.
+        if (
+            FP32 in self.formats
+            and "tf32" not in how
+            and any((rounded(x, TF32) != x).any() for x in (left, right))
+        ):
             # These sums round to nearest. They drift only where the same product is added again and again.
             repeats = _repeats(on_host(a.elements))[:, None] * _repeats(on_host(b.elements))
             drift = drift * self.device.put(np.minimum(4 * repeats + 2 / k, 1))

@@ -157,8 +157,10 @@ class Judge:
         account = plain = account_for(self.plain, observed, layout.rows, SHORTCUTS, allow)
         if self.recipe is not None:
             account = account_for(self.anchored, observed, layout.rows, allow | self.statement.accepts, allow)
-            # The limits are never wider than without the recipe, unless its own output needs that.
-            if account.ok and not (plain.examination.ok or plain.refused) and self._emulation_is_careful:
+            # The limits are never wider than without the recipe, unless its own output or an assumed unit needs that.
+            is_wider = account.ok and not (plain.examination.ok or plain.refused)
+            shows_assumed_unit = any(form.shortcut in account.shortcuts for form in self.statement.unknown)
+            if is_wider and not shows_assumed_unit and self._emulation_is_careful:
                 account = plain
         tests = account.examination
         findings = [*([] if different is None else [_bits_finding(different)]), *account.findings(layout)]

@@ -144,24 +144,27 @@ class _Trial:
         best = next((x for x in near if Examination(self.seen, self.predicted(x)).ok), ranked[0])
         return best._replace(clear=self.is_clear(best))
 
-    def pairs(self, among: Container[str], hints: list[Taken]) -> Iterator[list[Taken]]:
-        """Exact forms under which the sample passes, two at a time, since one rounding can hide another.
+    def combinations(self, among: Container[str], allowed: Container[str]) -> Iterator[list[Taken]]:
+        """Exact forms under which the sample passes, fewest first, since one rounding can hide another.
 
-        One of them is of a shortcut in `hints`, unless the sample is too small to give a hint.
+        Those that the user does not allow must also be decisively likelier, if the sample is large enough to tell.
         """
-        hinted = {one.form.shortcut for one in hints if one.form.exact}
-        if hinted or self.error.size <= _SAMPLE_ROWS:
-            offered = self.predictor.errors.forms(self.rows, self.seen.values, among)
-            for pair in itertools.combinations(
-                [Taken(x) for x in offered if x.exact and x.shortcut in among], 2
-            ):
-                names = {one.form.shortcut for one in pair}
-                is_fair = len(names) == 2 and (names & hinted or not hinted)
-                if is_fair and Examination(self.seen, self.predictor(pair, self.rows)).ok:
-                    yield list(pair)
+        offered = [*self.predictor.errors.forms(self.rows, self.seen.values, among)]
+        offered += [OUTPUT_TRUNCATED] * (OUTPUT_TRUNCATED.shortcut in allowed)
+        exact = [Taken(form) for form in offered if form.exact and form.shortcut in among]
+        for count in range(1, _MOST_SHORTCUTS):
+            for some in itertools.combinations(exact, count):
+                names = {one.form.shortcut for one in some}
+                if (
+                    len(names) == count
+                    and Examination(self.seen, tried := self.predictor(some, self.rows)).ok
+                ):
+                    is_likely = (self.before - misfit(self.seen, tried)).sum() > _decisive()
+                    if is_likely or self.error.size <= _SAMPLE_ROWS or all(x in allowed for x in names):
+                        yield list(some)
 
     def accumulators(self, among: Container[str]) -> Iterator[Taken]:
-        """Coarse accumulators under which the sample passes and whose error its bulk bears, finest first.
+        """Coarse accumulators under which the sample passes, finest first.
 
         Likelihood cannot choose one whose error lies far below P's, and shows only in a few rows or an average.
         Round an emulation, where the error is mostly rare flips of a rounding, it is no judge at all.
@@ -177,13 +180,12 @@ class _Trial:
             return
         sizes = {x: row_sums(self.shifts(x)[0] ** 2) for x in unknown or offered if x.shortcut == _COARSE}
         for form in sorted(sizes, key=lambda form: sizes[form].sum()):
-            if np.sqrt(np.fmin(distances / sizes[form], 1)).mean() < constants.LEAST_BORNE:
-                continue
             rungs = [Taken(form, *how, clear=True) for how in ((1, 1 / 4), (1, 1), (0, 1))]
-            fitted = fitted_strength(self.shifts(form)[0], self.error, self.careful)
-            if unknown and _WEAKEST <= fitted <= _STRONGEST:
+            if unknown:
                 # The real unit is unlikely to be any of those that are replayed. It is enough that it errs their way.
-                rungs += [Taken(form, fitted, doubt, clear=True, trusted=True) for doubt in (1 / 4, 1)]
+                fitted = fitted_strength(self.shifts(form)[0], self.error, self.careful)
+                strength = fitted if _WEAKEST <= fitted <= _STRONGEST else 1
+                rungs += [Taken(form, strength, doubt, clear=True, trusted=True) for doubt in (1 / 4, 1)]
             for rung in rungs:
                 is_likely = unknown or (
                     self.gains(rung).sum() > -math.log(_TRIES) and self.beats_a_gain(rung)
@@ -198,17 +200,21 @@ def _exceeds_prediction(examination: Examination) -> bool:
     return bool(finite(examination.error**2 / expected).mean() > 1 + 8 / math.sqrt(expected.size))
 
 
-def _shows(predictor: Predictor, taken: list[Taken], form: Form, observed: Observed, rows: Array) -> bool:
-    """An error that is large enough to be seen in the whole output must be seen there."""
-    now, shift = predictor(taken, rows), predictor.shifts(exact_forms(taken), form, rows)[0]
+def _shows(predictor: Predictor, taken: list[Taken], rung: Taken, observed: Observed, rows: Array) -> bool:
+    """An error that is trusted, or is large enough to be seen in the whole output, must be seen there or in the LSE."""
+    now, (shift, lse_shift) = predictor(taken, rows), predictor.shifts(exact_forms(taken), rung.form, rows)
     careful = careful_variance(now, observed.format)
     noise = now.variance if now.replayed else careful
     is_faint = np.median(finite(row_sums(shift, shift) / row_sums(finite(noise)))) < _FAINT**2
-    return bool(is_faint or fitted_strength(shift, finite(observed.values - now.centre), careful) >= 1 / 2)
+    strengths = [fitted_strength(shift, finite(observed.values - now.centre), careful)]
+    if now.replayed and not (lse_shift is None or observed.lse is None or now.lse is None):
+        # Where P keeps its codes though the scores move, only the LSE follows the replay.
+        strengths.append(fitted_strength(lse_shift, finite(observed.lse - now.lse), np.ones_like(lse_shift)))
+    return bool((is_faint and not rung.trusted) or max(strengths) >= 1 / 2)
 
 
 def search(
-    predictor: Predictor, observed: Observed, rows: Array, among: Container[str]
+    predictor: Predictor, observed: Observed, rows: Array, among: Container[str], allowed: Container[str]
 ) -> tuple[list[Taken], Examination]:
     """Add the shortcut that fits best, for as long as one is clearly there or the tests fail without it.
 
@@ -231,7 +237,7 @@ def search(
         if not (ok or is_confirmed) and may_be_coarse and all(one.form.shortcut != _COARSE for one in taken):
             may_be_coarse = False
             for rung in trial.accumulators(among):
-                if _shows(predictor, taken, rung.form, observed, rows):
+                if _shows(predictor, taken, rung, observed, rows):
                     tried = Examination(
                         observed, predictor([*taken, rung], rows, SHORTCUTS.keys() - {_COARSE})
                     )
@@ -253,8 +259,10 @@ def search(
         places = places if ok else _sample(whole)
     if ok:
         return taken, whole
-    for pair in _Trial(predictor, [], observed.rows(places), rows[places]).pairs(among, taken):
-        if (tried := examined(pair)).ok:
-            return pair, tried
+    # Where the sample passes as it is, it can choose nothing.
+    if not (trial := _Trial(predictor, [], observed.rows(places), rows[places])).tests.ok:
+        for some in trial.combinations(among, allowed):
+            if (tried := examined(some)).ok:
+                return some, tried
     shown = [one for one in taken if one.clear and one.strength]
     return shown, examined(shown) if shown else first

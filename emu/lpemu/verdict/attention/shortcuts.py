@@ -43,6 +43,8 @@ class Scores(NamedTuple):
     # Whether the product is rounded before it is scaled; and the logit again, after its maximum is taken off.
     rounds_product: bool
     rounds_difference: bool = False
+    # A kernel that uses exp2 may hold the logits times log2(e).
+    factor: float = 1.0
 
 
 class RoundedP(NamedTuple):
@@ -78,9 +80,13 @@ def forms_for(problem: Attention) -> Iterator[Form]:
         if problem.k_descale is not None or problem.v_descale is not None:
             yield Form("dequantized-kv")
     for half in halves:
-        yield from (
-            Form("scores-16-bit", Scores(half, *steps)) for steps in ((True,), (False,), (True, True))
+        scores = (
+            Scores(half, True),
+            Scores(half, False),
+            Scores(half, False, factor=LOG2_E),
+            Scores(half, True, True),
         )
+        yield from (Form("scores-16-bit", how) for how in scores)
         yield from (Form("accumulator-16-bit", NarrowSum(half, run, False, True), False) for run in (16, 128))
         yield Form("splits-16-bit", half, False)
     if FP32 in (q, k, v):
@@ -164,7 +170,8 @@ def _narrow_logits(problem: Attention, band: Band, scores: Tensor, how: Scores) 
     xp, scale = library_of(scores), problem.softmax_scale
     if how.rounds_product:
         scores = rounded(rounded(scores / scale, how.format) * float(np.float32(scale)), FP32)
-    logits = rounded(logits_of(problem, band, rounded(scores, how.format)), how.format)
+    scores = rounded(scores * how.factor, how.format) / how.factor
+    logits = rounded(logits_of(problem, band, scores) * how.factor, how.format) / how.factor
     if not how.rounds_difference:
         return logits
     peak = xp.nan_to_num(xp.maximum(xp.amax(logits, axis=1, keepdims=True), band.sink), neginf=0)
