@@ -7,7 +7,7 @@ import pytest
 import lpemu as lp
 from lpemu.formats.devices import Device
 from lpemu.verdict.judge import Judge
-from tests.verdict.strangers import bf16, flash, fp8, gemm, inputs, through
+from tests.verdict.strangers import LOG2_E, bf16, flash, fp8, gemm, inputs, through
 
 RANDOM = np.random.default_rng(4)
 
@@ -156,3 +156,15 @@ def test_torch_predicts_what_numpy_does(name, require):
     on_numpy, on_torch = (Judge(problem, None, Device(x)).verdict(out) for x in (None, torch.device("cpu")))
     assert (on_torch.status, on_torch.shortcuts) == (on_numpy.status, on_numpy.shortcuts)
     assert on_torch.ratio == pytest.approx(on_numpy.ratio, rel=0.01)
+
+
+@pytest.mark.parametrize("base", [1, LOG2_E])
+def test_two_shortcuts_are_found_where_neither_fits_alone(base):
+    q, k, v = inputs(queries=128, keys=128, dim=128)
+    q, k, v = (8 * q).astype(bf16), k.astype(bf16), v.astype(bf16)
+    scaled = through(q.astype(np.float32) * np.float32(128**-0.5 * base), bf16)
+    scores = through(scaled @ k.astype(np.float32).mT, bf16) / np.float32(base)
+    p = np.exp(scores - scores.max(-1, keepdims=True))
+    out = (through(p / p.sum(-1, keepdims=True), bf16) @ v.astype(np.float32)).astype(bf16)
+    verdict = lp.check(lp.Attention(q, k, v), out, allow="prescaled-q,scores-16-bit")
+    assert verdict.ok and {"prescaled-q", "scores-16-bit"} <= set(verdict.shortcuts)
