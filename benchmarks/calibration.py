@@ -95,7 +95,7 @@ def lse_steps(random):
 
 
 def strength_doubt(random):
-    """How far a row's loss in Hopper's fp8 accumulator lies from its replay's, for a kernel that walks the other way."""
+    """How far a row's loss in Hopper's fp8 accumulator lies from its replay's, if the keys come in reverse."""
     worst = 0.0
     for keys in (1024, 4096, 16384):
         tensors = [x.astype(fp8) for x in inputs("positive", 8, keys, 32)]

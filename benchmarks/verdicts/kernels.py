@@ -64,7 +64,7 @@ def _compiled_flex():
 def flex(inputs):
     from torch.nn.attention.flex_attention import create_block_mask
 
-    q, k, v = inputs.tensors
+    q, k, _ = inputs.tensors
     mask = (
         create_block_mask(lambda b, h, i, j: i >= j, 1, 1, q.shape[2], k.shape[2]) if inputs.causal else None
     )

@@ -180,7 +180,7 @@ class _Trial:
             return
         sizes = {x: row_sums(self.shifts(x)[0] ** 2) for x in unknown or offered if x.shortcut == _COARSE}
         for form in sorted(sizes, key=lambda form: sizes[form].sum()):
-            rungs = [Taken(form, *how, clear=True) for how in ((1, 1 / 4), (1, 1), (0, 1))]
+            rungs = [Taken(form, size, doubt, clear=True) for size, doubt in ((1, 1 / 4), (1, 1), (0, 1))]
             if unknown:
                 # The real unit is unlikely to be any of those that are replayed. It is enough that it errs their way.
                 fitted = fitted_strength(self.shifts(form)[0], self.error, self.careful)
