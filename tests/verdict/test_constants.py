@@ -38,7 +38,7 @@ def most_head_ratio():
     """A faint head that loses P to underflow hardly moves the whole output's error."""
     q, k, v = (x.astype(fp8) for x in inputs(queries=16, keys=256))
     statuses = []
-    for sink in (8, 12):
+    for sink in (8, 9):
         out = flash(q, k, v, "unscaled-p", sink=[0, sink])
         verdict = lp.check(lp.Attention(q, k, v, sink=[0, sink]), out)
         statuses.append((verdict.status, verdict.ratio < 4))
@@ -63,9 +63,20 @@ def most_doubt():
     return statuses == ["pass", "fail"]
 
 
+def most_unconfirmed():
+    """On positive inputs a coarse accumulator errs by little but a gain. So does a bug, here at 3.4 times."""
+    random = np.random.default_rng(0)
+    a, b = (random.random(shape).astype(fp8) for shape in ((32, 2048), (2048, 64)))
+    q, k, v = (x.astype(fp8) for x in inputs("positive", queries=16, keys=384))
+    return [
+        lp.check(lp.Attention(q, k, v), flash(q, k, v, "coarse-accumulator")).status,
+        lp.check(lp.Gemm(a, b, "bf16"), (gemm(a, b).astype(np.float32) * 0.9955).astype(bf16)).status,
+    ] == ["pass", "fail"]
+
+
 PROMISES = {
     holds.__name__.upper(): holds
-    for holds in (false_alarm, most_ratio, most_head_ratio, blind_gain, most_doubt)
+    for holds in (false_alarm, most_ratio, most_head_ratio, blind_gain, most_doubt, most_unconfirmed)
 }
 
 

@@ -168,3 +168,30 @@ def test_two_shortcuts_are_found_where_neither_fits_alone(base):
     out = (through(p / p.sum(-1, keepdims=True), bf16) @ v.astype(np.float32)).astype(bf16)
     verdict = lp.check(lp.Attention(q, k, v), out, allow="prescaled-q,scores-16-bit")
     assert verdict.ok and {"prescaled-q", "scores-16-bit"} <= set(verdict.shortcuts)
+
+
+def test_a_coarse_accumulator_is_found_below_what_float32_may_lose():
+    """cuBLAS promotes every 128 products. Over so long a K, that errs less than the bound on a careful sum."""
+    a, b = (np.random.default_rng(1).normal(size=shape) for shape in ((16, 16384), (16384, 64)))
+    a, b = (64 * a).astype(fp8), (64 * b).astype(fp8)
+    verdict = lp.check(lp.Gemm(a, b, "fp32"), gemm(a, b, "coarse-accumulator", out=np.float32, run=128))
+    assert (verdict.status, verdict.shortcuts) == ("pass", ("coarse-accumulator",)), verdict
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_coarse_accumulator_is_named_where_its_error_is_a_plain_gain(order):
+    random = np.random.default_rng(2)
+    q, k, v = ((448 * random.random((1, 2, length, 64))).astype(fp8) for length in (48, 2048, 2048))
+    descales = (448.0**-2, 1 / 448)
+    problem = lp.Attention(q, k, v, k_descale=descales[0], v_descale=descales[1])
+    out = flash(q, k[:, :, ::order], v[:, :, ::order], "coarse-accumulator", descales=descales)
+    verdict = lp.check(problem, out)
+    assert (verdict.status, verdict.shortcuts) == ("fail", ("coarse-accumulator",)), verdict
+    assert lp.check(problem, out, allow="coarse-accumulator")
+
+
+@pytest.mark.parametrize("kind", ["peaked", "sink key", "outliers"])
+def test_a_16_bit_accumulator_is_replayed_with_the_running_maximum(kind):
+    q, k, v = (x.astype(bf16) for x in inputs(kind, keys=2048, seed=2))
+    verdict = lp.check(lp.Attention(q, k, v), flash(q, k, v, "accumulator-16-bit", tile=64))
+    assert (verdict.status, verdict.shortcuts) == ("pass", ("accumulator-16-bit",)), verdict

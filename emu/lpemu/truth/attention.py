@@ -17,6 +17,8 @@ from lpemu.problems.result import Result
 
 _LOGITS_PER_BAND, _LOGITS_PER_BAND_ON_GPU = 1 << 17, 1 << 24
 _LEAST_ROWS_PER_BAND = 32
+# A band's keys start where a kernel's tiles do, so that a replay sums the same ones together.
+_KEY_TILE = 128
 
 
 class Band(NamedTuple):
@@ -160,6 +162,7 @@ def _elements(
 def _keys_in_reach(seen: Visible) -> slice | Array:
     """Never empty: where no row sees a key, the first stands in, hidden."""
     prefix_end, first, end = int(seen.prefix_end.max()), int(seen.first.min()), int(seen.end.max())
+    prefix_end, first = -(-prefix_end // _KEY_TILE) * _KEY_TILE, first // _KEY_TILE * _KEY_TILE
     if first <= prefix_end or not prefix_end:
         first = 0 if prefix_end or first >= end else first
         return slice(first, max(end, 1))

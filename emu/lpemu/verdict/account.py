@@ -11,8 +11,9 @@ from lpemu.formats.arrays import Array
 from lpemu.verdict import constants
 from lpemu.verdict.accuracy import root_ratio, squared_errors
 from lpemu.verdict.layout import Layout
+from lpemu.verdict.likelihood import fitted_strength
 from lpemu.verdict.prediction import finite, row_sums
-from lpemu.verdict.predictor import Predictor, Taken
+from lpemu.verdict.predictor import Predictor, Taken, careful_variance, exact_forms
 from lpemu.verdict.search import search
 from lpemu.verdict.shortcuts import SHORTCUTS, TRUNCATIONS
 from lpemu.verdict.statistics import Examination, Observed, Test
@@ -78,28 +79,57 @@ def _likeliest_account(
     # An assumed unit may cost anything, but only as far as a replay bears it out.
     costly, cost = [one for one in unasked if one.form not in predictor.statement.unknown], None
     if costly:
-        cost = _cost(Examination(observed, predictor([one for one in taken if one not in costly], rows)))
+        without = Examination(observed, predictor([one for one in taken if one not in costly], rows))
+        cost = _cost(without, constants.MOST_RATIO, constants.MOST_HEAD_RATIO)
         refused = [one for one in costly if cost.used.max() > 1 or one.form.shortcut in TRUNCATIONS]
         if refused:
             unconfirmed = not all(one.strength for one in refused)
             return Account(examination, _names(taken), _names(refused), cost, unconfirmed)
     if doubted := [one for one in unasked if not one.form.exact]:
         examination = Examination(observed, predictor(taken, rows, trusted=allowed))
+        if examination.ok and (guessed := [one for one in costly if not one.form.exact]):
+            unconfirmed = _unconfirmed_cost(predictor, taken, guessed, observed, rows)
+            if unconfirmed is not None:
+                return Account(examination, _names(taken), _names(guessed), unconfirmed, True)
     return Account(examination, _names(taken), () if examination.ok else _names(doubted), cost, True)
 
 
-def _cost(without: Examination) -> Test:
+def _unconfirmed_cost(
+    predictor: Predictor, taken: list[Taken], guessed: list[Taken], observed: Observed, rows: Array
+) -> Test | None:
+    """Any fault may look like some shortcut's gain or noise. Only the replay's pattern tells them apart."""
+
+    def without(some: list[Taken]) -> Examination:
+        return Examination(observed, predictor([one for one in taken if one not in some], rows))
+
+    def cost(some: list[Taken]) -> Test | None:
+        test = _cost(without(some), constants.MOST_UNCONFIRMED, constants.MOST_UNCONFIRMED)
+        return test if test.used.max() > 1 else None
+
+    def is_confirmed(one: Taken, places: Array) -> bool:
+        tests, shift = without([one]), predictor.shifts(exact_forms(taken), one.form, rows)[0]
+        pattern, error = (x - row_sums(tests.direction, x) * tests.row for x in (shift, tests.error))
+        careful = careful_variance(tests.prediction, observed.format)
+        return fitted_strength(pattern[places], error[places], careful[places]) >= 1 / 2
+
+    if (whole := cost(guessed)) is None:
+        return None
+    unconfirmed = [one for one in guessed if not is_confirmed(one, whole.used > 1)]
+    return cost(unconfirmed) if unconfirmed else None
+
+
+def _cost(without: Examination, most: float, most_in_head: float) -> Test:
     squares, careful = (without.by_part(row_sums(x)) for x in squared_errors(without))
     whole, heads = (
         root_ratio(squares.sum(), careful.sum()),
         without.to_rows(np.sqrt(finite(squares / careful))),
     )
-    used = np.maximum(whole / constants.MOST_RATIO, heads / constants.MOST_HEAD_RATIO)
+    used = np.maximum(whole / most, heads / most_in_head)
     return Test(
         used,
         lambda row: (
             f"{heads[row]:.3g} times a careful kernel's error in {{part}}"
-            if used[row] > whole / constants.MOST_RATIO
+            if used[row] > whole / most
             else f"{whole:.3g} times a careful kernel's error"
         ),
     )

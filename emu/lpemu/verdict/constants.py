@@ -13,6 +13,8 @@ FALSE_ALARM = 1e-6
 # Shortcuts pass unasked up to this many times a careful kernel's error, in the whole output and in one head.
 MOST_RATIO = 4.0
 MOST_HEAD_RATIO = 16.0
+# The same, in any one head, for shortcuts that the output follows only in the size of their error.
+MOST_UNCONFIRMED = 3.0
 # A head that could be this far off, and still pass, is blind.
 BLIND_GAIN = 0.1
 # Unasked, what a shortcut's replay leaves open may be this many times a careful kernel's error.

@@ -10,10 +10,15 @@ from lpemu.verdict.statistics import Observed, sources
 
 
 def misfit(observed: Observed, prediction: Prediction) -> Array:
-    """Each row's negative log likelihood. Its tails are heavy, so that no few elements outweigh the bulk."""
+    """Each row's negative log likelihood. A bound on the drift says what a kernel may do, so it may have none."""
+    return min((_misfit(observed, prediction, drift) for drift in (prediction.drift, 0.0)), key=np.sum)
+
+
+def _misfit(observed: Observed, prediction: Prediction, drift: Array | float) -> Array:
+    """The tails are heavy, so that no few elements outweigh the bulk."""
     gain, centre = prediction.gain, prediction.gain.row
     low, high = sources(observed.values, observed.format, prediction.rounding)
-    width = high - low + 2 * prediction.drift
+    width = high - low + 2 * drift
     judged = np.isfinite(width + prediction.variance + prediction.centre)
     error, width = np.where(judged, (low + high) / 2 - prediction.centre, 0), np.where(judged, width, 1)
     variance = np.where(judged, prediction.variance * prediction.share, 0) + 1e-300

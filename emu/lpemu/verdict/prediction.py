@@ -56,7 +56,7 @@ class Form(NamedTuple):
     how: Hashable = None
     # Whether the replay gives the kernel's own error. Otherwise it gives one of that kind and size.
     exact: bool = True
-    # What it may cut from a product that the replay holds exactly, relative to the largest.
+    # What it may cut from a sum that the replay holds exactly, relative to the largest product.
     grain: float = 0.0
 
 

@@ -132,7 +132,7 @@ class Predictor:
             lse_limit = lse_limit + chance * lse_doubt * lse_size
         return dataclasses.replace(
             prediction,
-            centre=prediction.centre + taken.strength * shift,
+            centre=prediction.centre + taken.strength * (shift - min(taken.doubt, 1) ** 2 * rest),
             variance=total,
             gain=gain._replace(
                 sigma=np.hypot(gain.sigma, sigma),

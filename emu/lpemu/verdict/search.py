@@ -1,6 +1,5 @@
 """Finds the shortcuts that an output shows, by replaying each form on a sample of its rows."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -31,6 +30,10 @@ _TRIES = 2 * len(DOUBTS_BESIDE) + len(DOUBTS_INSTEAD)
 def _decisive() -> float:
     """The log of a likelihood ratio that chance does not give."""
     return -math.log(constants.FALSE_ALARM)
+
+
+def _rarity(one: Taken) -> int:
+    return list(SHORTCUTS).index(one.form.shortcut)
 
 
 def _sample(examination: Examination) -> Array:
@@ -74,10 +77,7 @@ class _Trial:
 
     def _gains(self, one: Taken) -> Array:
         """What each row's log likelihood gains."""
-        tried = self.predicted(one)
-        # A wider bound on the drift says what the kernel may do, not what it did.
-        narrower = [dataclasses.replace(tried, drift=self.now.drift)] * one.form.exact
-        return self.before - min((misfit(self.seen, x) for x in (tried, *narrower)), key=np.sum)
+        return self.before - misfit(self.seen, self.predicted(one))
 
     def worth(self, one: Taken) -> float:
         return float(self.gains(one).sum()) - (0 if one.form.exact else math.log(_TRIES))
@@ -94,7 +94,9 @@ class _Trial:
 
     def beats_a_gain(self, one: Taken) -> bool:
         """A coarse accumulator's error is mostly a gain, so against that the rival must win decisively."""
-        margin = _decisive() if one.form.grain and one.strength else 0
+        margin = (
+            _decisive() + abs(self._rival) * _FAINT if one.form.shortcut == _COARSE and one.strength else 0
+        )
         return one.form.exact or self.gains(one).sum() > self._rival - margin
 
     def _could_matter(self, form: Form, share: float) -> bool:
@@ -117,7 +119,7 @@ class _Trial:
                 forms = [form for form in family if self._could_matter(form, 2 * _FAINT)]
                 yield from (Taken(form) for form in forms if form.exact)
                 inexact += [
-                    max(Taken(x, 1, 1 / 4), Taken(x, 0, 1), key=self.worth) for x in forms if not x.exact
+                    max(Taken(x, 1, 1 / 4), Taken(x, 1, 1), key=self.worth) for x in forms if not x.exact
                 ]
         yield from inexact
         for form in (one.form for one in sorted(inexact, key=self.worth)[-_FINALISTS:]):
@@ -140,7 +142,11 @@ class _Trial:
         )
         if not ranked:
             return None
-        near = (x for x in ranked if self.worth(x) > self.worth(ranked[0]) * (1 - _FAINT) - _decisive())
+        near = [x for x in ranked if self.worth(x) > self.worth(ranked[0]) * (1 - _FAINT) - _decisive()]
+        if not ranked[0].form.exact:
+            # Where the output cannot tell one shortcut from another, the more common one is believed.
+            tied = (x for x in near if x.strength and self.worth(x) > self.worth(ranked[0]) - _decisive())
+            near = sorted((x for x in tied if not x.form.exact), key=_rarity) + near
         best = next((x for x in near if Examination(self.seen, self.predicted(x)).ok), ranked[0])
         return best._replace(clear=self.is_clear(best))
 

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 
 from lpemu.base.checks import look_up
 
+# Roughly the most common first.
 SHORTCUTS = {
+    "coarse-accumulator": "sums narrow products in an accumulator of about 13 bits",
     "prescaled-q": "multiplies Q by the scale, and rounds it again",
     "dequantized-kv": "applies K's and V's descales, and rounds them to Q's format",
     "scores-16-bit": "holds the scores in 16 bits",
     "unscaled-p": "rounds P with no scale, or one too small, so that small weights underflow",
-    "coarse-accumulator": "sums narrow products in an accumulator of about 13 bits",
     "accumulator-16-bit": "holds its running sum in 16 bits",
     "splits-16-bit": "holds its partial results in 16 bits",
     "tf32": "rounds or cuts float32 operands to tf32",

@@ -367,7 +367,7 @@ def lse_test(values: Array, expected: Array, limit: Array) -> Test:
 
 def _beyond(low: Array, high: Array, x: Array | float) -> Array:
     """The signed distance from x to the interval."""
-    distance: Array = np.clip(x, low, high) - x
+    distance: Array = np.minimum(np.maximum(x, low), high) - x
     return distance
 
 

@@ -51,6 +51,8 @@ class Accumulator(NamedTuple):
     rule: AlignedSum
     # The sum moves to float32 after this many products. With 0 it never does.
     promote_every: int = 0
+    # FlashAttention takes the keys from the last to the first.
+    falling: bool = False
 
     @property
     def form(self) -> Form:
@@ -70,12 +72,13 @@ _FLOORING = [AlignedSum(128, bits, "down", "nearest_even", late_c=LateC()) for b
 _SETS_OF_8 = AlignedSum(16, 13, rounding="nearest_even", late_c=LateC(), groups=2)
 
 
-def coarse_forms(length: int) -> list[Form]:
+def coarse_forms(length: int, may_fall: bool = False) -> list[Form]:
     """For sums of this many products. A sum that is split among blocks is promoted at the end of each share."""
     runs = [0, *(run for run in (32, *(128 << n for n in range(7))) if run < length)]
     accumulators = (
         *(Accumulator(aligned_rule("sm90"), run) for run in runs),
         *(Accumulator(aligned_rule("sm89"), run) for run in runs[:3]),
+        *(Accumulator(aligned_rule(gpu), falling=True) for gpu in ("sm90", "sm89") if may_fall),
         *map(Accumulator, (_SETS_OF_8, *_FLOORING)),
     )
     return [accumulator.form for accumulator in accumulators]
@@ -86,6 +89,8 @@ def coarse_error(a: Array, b: Array, formats: tuple[Format, Format], accumulator
     unit = Unit(tuple(dict.fromkeys(format.name for format in formats)), accumulator.rule)
     left, right = (cast(finite(x), format, saturate=True) for x, format in zip((a, b), formats, strict=True))
     error: Array = -(left.astype(np.float64) @ right.astype(np.float64))
+    if accumulator.falling:
+        left, right = left[:, ::-1], right[::-1]
     run = min(accumulator.promote_every or len(b), len(b))
     chunk = run * max(1, _SUMS_AT_ONCE // error.size)
     for first in range(0, len(b), chunk):

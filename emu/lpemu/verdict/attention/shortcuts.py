@@ -16,7 +16,7 @@ from lpemu.problems.attention import Attention
 from lpemu.truth.attention import Band, logits_of, softmax_with_sink, weighted_sum
 from lpemu.verdict import constants
 from lpemu.verdict.prediction import Form, Statement
-from lpemu.verdict.sums import NarrowSum, coarse_error, coarse_forms, coarse_statement, sixteen_bit_formats
+from lpemu.verdict.sums import coarse_error, coarse_forms, coarse_statement, sixteen_bit_formats
 
 # Not a shortcut: the size of a recipe's own rounding of P.
 STATED_P = "stated P"
@@ -87,7 +87,9 @@ def forms_for(problem: Attention) -> Iterator[Form]:
             Scores(half, True, True),
         )
         yield from (Form("scores-16-bit", how) for how in scores)
-        yield from (Form("accumulator-16-bit", NarrowSum(half, run, False, True), False) for run in (16, 128))
+        yield from (
+            Form("accumulator-16-bit", (half, tile), False, half.epsilon / 4) for tile in (16, 32, 64, 128)
+        )
         yield Form("splits-16-bit", half, False)
     if FP32 in (q, k, v):
         yield from (Form("tf32", truncate) for truncate in (False, True))
@@ -100,7 +102,7 @@ def forms_for(problem: Attention) -> Iterator[Form]:
             for order, sums_rounded in ((1, False), (-1, False), (1, True), (0, False)):
                 yield Form("unscaled-p", RoundedP(factor, order, sums_rounded), False)
     if q.bits <= 8 and k.bits <= 8:
-        yield from coarse_forms(max(problem.dim, problem.key_columns))
+        yield from coarse_forms(max(problem.dim, problem.key_columns), may_fall=True)
 
 
 def statement(problem: Attention, recipe: AttentionRecipe) -> Statement:
@@ -149,9 +151,8 @@ def softmax(problem: Attention, band: Band, forms: Mapping[str, Any], device: De
     scores, flips = q @ k.T, None
     if "coarse-accumulator" in forms:
         held_q, held_k = _operand_formats(problem, *formats[:2])
-        error = coarse_error(
-            on_host(band.q), on_host(band.k).T, (held_q, held_k), forms["coarse-accumulator"]
-        )
+        rising = forms["coarse-accumulator"]._replace(falling=False)
+        error = coarse_error(on_host(band.q), on_host(band.k).T, (held_q, held_k), rising)
         scores = scores + device.put(error) * band.q_descale * band.k_descale.T * scale
     if "scores-16-bit" in forms:
         sizes = xp.sqrt((q * q).sum(axis=1, keepdims=True) * (k * k).sum(axis=1))
@@ -188,7 +189,7 @@ def output(problem: Attention, band: Band, forms: Mapping[str, Any], device: Dev
     state, format = softmax(problem, band, forms, device), weight_format(problem, forms)
     xp, weights, lse = library_of(state.v), state.weights, state.lse
     for name in forms.keys() & {"unscaled-p", "p-truncated"}:
-        unit = _unit_weight(band, state, forms[name], device)
+        unit = _unit_weight(band, state, forms[name].order, _KEY_TILE, device) / forms[name].factor
         p = xp.where(unit > 0, weights / unit, 0)
         coarse = rounded(p, format, truncate=name == "p-truncated") * unit
         # Rounding a normal p to nearest is a careful kernel's own noise.
@@ -200,15 +201,20 @@ def output(problem: Attention, band: Band, forms: Mapping[str, Any], device: Dev
     largest_descale = xp.clip(xp.amax(band.v_descale), FP32.min_positive, None)
     unit = xp.nan_to_num(xp.exp(state.peak - state.lse), posinf=1) * largest_descale
     p = xp.nan_to_num(weights * largest_descale / unit)
+    # Scaled by groups, no p underflows; and a unit that floors takes a whole place from each tiny product.
+    unbounded = dataclasses.replace(FP32, mantissa_bits=format.mantissa_bits)
     if "coarse-accumulator" in forms and format.bits <= 8:
-        # Scaled by groups, no p underflows; and a unit that floors takes a whole place from each tiny product.
-        unbounded = dataclasses.replace(BF16, mantissa_bits=format.mantissa_bits)
         codes = on_host(rounded(p, unbounded) * band.v_descale.T / largest_descale)
         held = BF16, _operand_formats(problem, format, formats_of(problem)[2])[1]
         out = out + device.put(coarse_error(codes, on_host(band.v), held, forms["coarse-accumulator"])) * unit
     if "accumulator-16-bit" in forms:
-        held_v = v / largest_descale
-        out = out + (forms["accumulator-16-bit"].product(p, held_v)[0] - p @ held_v) * unit
+        half, tile = forms["accumulator-16-bit"]
+        units, total = xp.nan_to_num(_unit_weight(band, state, 1, tile, device)), 0 * out
+        codes = rounded(xp.nan_to_num(weights / units), unbounded) * units
+        for first in range(0, len(v), tile):
+            keys, held = slice(first, first + tile), units[:, first, None] * largest_descale
+            total = rounded(xp.nan_to_num((total + codes[:, keys] @ v[keys]) / held), half) * held
+        out = out + total - codes @ v
     if "splits-16-bit" in forms:
         for half in (slice(0, len(v) // 2), slice(len(v) // 2, None)):
             share = weights[:, half].sum(axis=1, keepdims=True)
@@ -217,15 +223,15 @@ def output(problem: Attention, band: Band, forms: Mapping[str, Any], device: Dev
     return out, lse
 
 
-def _unit_weight(band: Band, state: Softmax, how: RoundedP, device: Device) -> Tensor:
-    """The weight of a key whose p is 1 when the kernel rounds it."""
-    if not how.order:
-        return library_of(state.lse).ones_like(state.lse) / how.factor
+def _unit_weight(band: Band, state: Softmax, order: int, tile: int, device: Device) -> Tensor:
+    """The weight of a key whose p is 1 when the kernel reaches it. `order` is as in RoundedP."""
+    if not order:
+        return library_of(state.lse).ones_like(state.lse)
     logits = on_host(state.logits)
-    tiles = np.maximum.reduceat(logits, np.arange(0, logits.shape[1], _KEY_TILE), axis=1)
-    running = np.maximum.accumulate(tiles[:, :: how.order], axis=1)[:, :: how.order]
-    peaks = np.maximum(running, on_host(band.sink)).repeat(_KEY_TILE, axis=1)[:, : logits.shape[1]]
-    return device.put(np.exp(peaks - on_host(state.lse))) / how.factor
+    tiles = np.maximum.reduceat(logits, np.arange(0, logits.shape[1], tile), axis=1)
+    running = np.maximum.accumulate(tiles[:, ::order], axis=1)[:, ::order]
+    peaks = np.maximum(running, on_host(band.sink)).repeat(tile, axis=1)[:, : logits.shape[1]]
+    return device.put(np.exp(peaks - on_host(state.lse)))
 
 
 def underflow_step(problem: Attention, state: Softmax, forms: Mapping[str, Any]) -> Tensor | None:
