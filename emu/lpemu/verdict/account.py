@@ -73,49 +73,38 @@ def _likeliest_account(
     predictor: Predictor, observed: Observed, rows: Array, among: Container[str], allowed: Container[str]
 ) -> Account:
     taken, examination = search(predictor, observed, rows, among, allowed)
-    unasked = [one for one in taken if one.form.shortcut not in allowed]
+    names, unasked = _names(taken), [one for one in taken if one.form.shortcut not in allowed]
     if not (examination.ok and unasked):
-        return Account(examination, _names(taken))
-    # An assumed unit may cost anything, but only as far as a replay bears it out.
-    costly, cost = [one for one in unasked if one.form not in predictor.statement.unknown], None
-    if costly:
-        without = Examination(observed, predictor([one for one in taken if one not in costly], rows))
-        cost = _cost(without, constants.MOST_RATIO, constants.MOST_HEAD_RATIO)
-        refused = [one for one in costly if cost.used.max() > 1 or one.form.shortcut in TRUNCATIONS]
-        if refused:
-            unconfirmed = not all(one.strength for one in refused)
-            return Account(examination, _names(taken), _names(refused), cost, unconfirmed)
-    if doubted := [one for one in unasked if not one.form.exact]:
-        examination = Examination(observed, predictor(taken, rows, trusted=allowed))
-        if examination.ok and (guessed := [one for one in costly if not one.form.exact]):
-            unconfirmed = _unconfirmed_cost(predictor, taken, guessed, observed, rows)
-            if unconfirmed is not None:
-                return Account(examination, _names(taken), _names(guessed), unconfirmed, True)
-    return Account(examination, _names(taken), () if examination.ok else _names(doubted), cost, True)
-
-
-def _unconfirmed_cost(
-    predictor: Predictor, taken: list[Taken], guessed: list[Taken], observed: Observed, rows: Array
-) -> Test | None:
-    """Any fault may look like some shortcut's gain or noise. Only the replay's pattern tells them apart."""
+        return Account(examination, names)
 
     def without(some: list[Taken]) -> Examination:
         return Examination(observed, predictor([one for one in taken if one not in some], rows))
 
-    def cost(some: list[Taken]) -> Test | None:
-        test = _cost(without(some), constants.MOST_UNCONFIRMED, constants.MOST_UNCONFIRMED)
-        return test if test.used.max() > 1 else None
+    # An assumed unit may cost anything, but only as far as a replay bears it out.
+    costly, cost = [one for one in unasked if one.form not in predictor.statement.unknown], None
+    if costly:
+        cost = _cost(bare := without(costly), constants.MOST_RATIO, constants.MOST_HEAD_RATIO)
+        if refused := [one for one in costly if cost.used.max() > 1 or one.form.shortcut in TRUNCATIONS]:
+            return Account(examination, names, _names(refused), cost, not all(x.strength for x in refused))
+        # A fault may have the size of any shortcut's error. Only the replay's pattern tells them apart.
+        most = constants.MOST_UNCONFIRMED
+        if (places := _cost(bare, most, most).used > 1).any():
+            guessed = [x for x in costly if not _has_pattern(predictor, taken, x, without([x]), rows, places)]
+            if guessed and (rest := _cost(without(guessed), most, most)).used.max() > 1:
+                return Account(examination, names, _names(guessed), rest, True)
+    if doubted := [one for one in unasked if not one.form.exact]:
+        examination = Examination(observed, predictor(taken, rows, trusted=allowed))
+    return Account(examination, names, () if examination.ok else _names(doubted), cost, True)
 
-    def is_confirmed(one: Taken, places: Array) -> bool:
-        tests, shift = without([one]), predictor.shifts(exact_forms(taken), one.form, rows)[0]
-        pattern, error = (x - row_sums(tests.direction, x) * tests.row for x in (shift, tests.error))
-        careful = careful_variance(tests.prediction, observed.format)
-        return fitted_strength(pattern[places], error[places], careful[places]) >= 1 / 2
 
-    if (whole := cost(guessed)) is None:
-        return None
-    unconfirmed = [one for one in guessed if not is_confirmed(one, whole.used > 1)]
-    return cost(unconfirmed) if unconfirmed else None
+def _has_pattern(
+    predictor: Predictor, taken: list[Taken], one: Taken, without: Examination, rows: Array, places: Array
+) -> bool:
+    """Whether the elements in these places follow the replay, apart from each row's gain."""
+    shift = predictor.shifts(exact_forms([x for x in taken if x != one]), one.form, rows)[0]
+    pattern, error = (x - row_sums(without.direction, x) * without.row for x in (shift, without.error))
+    careful = careful_variance(without.prediction, without.observed.format)
+    return fitted_strength(*(x[places].reshape(-1, 1) for x in (pattern, error, careful))) >= 1 / 2
 
 
 def _cost(without: Examination, most: float, most_in_head: float) -> Test:
