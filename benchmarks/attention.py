@@ -8,7 +8,7 @@ import numpy as np
 
 import lpemu as lp
 from benchmarks.timing import Row, best_times, slowdown
-from lpemu.truth.attention import real_values
+from lpemu.kinds.attention.truth import real_values
 
 RECIPE = "ck-gfx1250"
 _PEAK_MEMORY = """

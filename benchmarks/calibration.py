@@ -5,10 +5,10 @@ from ml_dtypes import bfloat16
 
 import lpemu as lp
 from lpemu.formats.devices import Device
-from lpemu.verdict import constants, search
-from lpemu.verdict.attention import errors as attention_errors
-from lpemu.verdict.sums import Accumulator, aligned_rule, cut_by_matrix_unit, product_and_running
-from tests.verdict.strangers import LOG2_E, flash, fp8, inputs
+from lpemu.judge import constants, search
+from lpemu.judge.sums import Accumulator, aligned_rule, cut_by_matrix_unit, product_and_running
+from lpemu.kinds.attention.errors import AttentionErrors as attention_errors
+from tests.judge.strangers import LOG2_E, flash, fp8, inputs
 
 
 def rms(x):

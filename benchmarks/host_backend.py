@@ -10,19 +10,18 @@ import tempfile
 
 import lpemu as lp
 from benchmarks.timing import Row
-from lpemu.kernels.attention import AttentionKernel
 from lpemu.kernels.planted import PLANTED
 from lpemu.kernels.runner import worker_for
+from lpemu.kinds.attention.shipped import AttentionKernel
 from lpemu.testing.fuzzer import Fuzzer
-from lpemu.testing.shipped import comparison_for, limits_of
 
 EXAMPLES_TO_FIND = 30
 
 
 def run(kernel: AttentionKernel, examples: int, seed: int):
     with tempfile.TemporaryDirectory() as folder, lp.threads(1):
-        fuzzer = Fuzzer(kernel, **comparison_for(kernel), failures=folder)
-        return fuzzer.run(limits_of(kernel).problems(), examples, seed)
+        fuzzer = Fuzzer(kernel, **kernel.comparison(), failures=folder)
+        return fuzzer.run(kernel.limits().problems(), examples, seed)
 
 
 def cpu_seconds() -> float:

@@ -16,10 +16,10 @@ import lpemu as lp
 from benchmarks.hidden_units import random_unit
 from benchmarks.timing import Row
 from lpemu.formats.arrays import codes_of
-from lpemu.probe.design import batch
-from lpemu.probe.experiment import Experiment, Tiles, joined, operands
-from lpemu.probe.fit import NoModelFits
-from lpemu.probe.search import result_bits
+from lpemu.probing.design import batch
+from lpemu.probing.experiment import Experiment, Tiles, joined, operands
+from lpemu.probing.fit import NoModelFits
+from lpemu.probing.search import result_bits
 from lpemu.targets.amd import AMD_TARGETS
 from lpemu.targets.matmul import Operand, multiply, multiply_pairs
 from lpemu.targets.nvidia import NVIDIA_TARGETS

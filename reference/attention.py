@@ -2,7 +2,7 @@
 
 It follows Composable Kernel's ck_tile pipelines, with each choice of an AttentionRecipe as a plain `if`.
 Only the fields of the problem and of the resolved recipe are read. exp and log are correctly rounded:
-math_library="cuda" is held to captures of a GPU instead.
+FlashAttention-2's exp2, LSE and merge are held to captures of a GPU instead.
 """
 
 import math

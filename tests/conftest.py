@@ -25,9 +25,11 @@ def require():
 
 @pytest.fixture(scope="session")
 def shared(require):
-    """The path of a public test file, which lies beside the checkout."""
+    """The path of a public test file, which lies beside the checkout. A clone may have none of them."""
 
     def shared(name):
+        if not SHARED.is_dir():
+            pytest.skip("there is no ../shared, which holds the public test files")
         require((SHARED / name).exists(), f"the public test file ../shared/{name} is missing")
         return SHARED / name
 

@@ -10,7 +10,7 @@ import pytest
 
 import lpemu as lp
 from lpemu.cli.main import COMMANDS
-from lpemu.faults import catalogue
+from lpemu.judge.faults import catalogue
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

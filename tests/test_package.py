@@ -13,7 +13,9 @@ def test_every_public_name_exists_and_is_no_module(name):
     assert not isinstance(getattr(lp, name), type(sys))
 
 
-@pytest.mark.parametrize("command", [*COMMANDS, "golden attention", "golden gemm", "golden rope"])
+@pytest.mark.parametrize(
+    "command", [*COMMANDS, "golden attention", "golden gemm", "golden rope", "golden quantize"]
+)
 def test_every_command_has_help(command, capsys):
     assert main([*command.split(), "--help"]) == 0
     assert f"Usage: lpemu {command}" in capsys.readouterr().out
@@ -52,5 +54,5 @@ def test_a_closed_pipe_is_not_taken_for_a_verdict(command):
 
 
 def test_what_is_no_problem_is_told_all_that_check_takes():
-    with pytest.raises(TypeError, match=r"Attention, a Gemm or a Rope .*tiles\.Transfer.*not int"):
+    with pytest.raises(TypeError, match="Attention, Gemm, Rope, Quantize, Transfer, not int"):
         lp.check(1, 1)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 import lpemu as lp
-from lpemu.faults.catalogue import faults_for
-from lpemu.faults.fault import with_output
-from lpemu.problems.attention import heads_first
+from lpemu.core.fault import with_output
+from lpemu.judge.faults.catalogue import faults_for
+from lpemu.judge.statistical import Judge
+from lpemu.kinds.attention.ck.criteria import CkReference
+from lpemu.kinds.attention.problem import heads_first
 from lpemu.targets.record import Exp2
 from lpemu.targets.rules import AlignedSum, ExactSum, LateC
-from lpemu.verdict.ck_criteria import CkReference
-from lpemu.verdict.judge import Judge
 
 RECIPE = lp.get_recipe("ck-gfx1250")
 LENGTHS = ((99, 256), (128, 128), (512, 512), (1024, 1024), (33, 97))
@@ -130,9 +130,7 @@ class Panel:
         judges = {
             name: judge for name, judge in self.ours.items() if (kind, name) != ("other kernel", "recipe")
         }
-        verdicts = {
-            name: judge.verdict(result.out, result.lse, allow=allowed[name]) for name, judge in judges.items()
-        }
+        verdicts = {name: judge.verdict(result, allow=allowed[name]) for name, judge in judges.items()}
         passes = {
             f"allclose {tolerance}": np.allclose(values, self.ck.out, tolerance, tolerance)
             for tolerance in (0.01, 0.05)

@@ -27,8 +27,8 @@ from benchmarks.verdicts.cases import (
 from benchmarks.verdicts.kernels import ON_CPU, ON_GPU
 from benchmarks.verdicts.peer_rules import RULES, accepting
 from lpemu.formats.devices import Device
-from lpemu.verdict.judge import Judge
-from lpemu.verdict.predictor import careful_variance
+from lpemu.judge.predictor import careful_variance
+from lpemu.judge.statistical import Judge
 
 SAMPLE = Path(__file__).resolve().parents[3] / "shared/samples/smollm2-layer12.safetensors"
 # Queries and keys; and a GEMM's M, K and N. The first few of each are small enough to keep.

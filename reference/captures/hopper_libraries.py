@@ -21,10 +21,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 import lpemu as lp
+from lpemu.core.outputs import differing
 from lpemu.formats.arrays import as_array, codes_of
 from lpemu.formats.convert import to_float32
 from lpemu.native.threads import thread_count
-from lpemu.verdict.outputs import differing
 from reference.captures.library_cases import RECIPES, SAMPLE, digest_of_inputs, problem_of, random_case
 
 DEVICE = "cuda"

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 import lpemu as lp
-from lpemu.problems.random_numbers import Stream
+from lpemu.core.random_numbers import Stream
 
 RECIPES = {
     "scaled_mm": "cublas-sm90",

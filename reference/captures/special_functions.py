@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 import lpemu as lp
-from lpemu.pipelines.attention import cuda_math
+from lpemu.core.outputs import differing
+from lpemu.kinds.attention.emulate import cuda_math
 from lpemu.targets.exp2 import elementary
 from lpemu.targets.exp2_tables import hopper_squares
-from lpemu.verdict.outputs import differing
 
 # The CUDA that computes y from x, and its model.
 FUNCTIONS = {

@@ -5,17 +5,16 @@ import re
 import shlex
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import lpemu as lp
 from lpemu.cli.main import main
-from lpemu.kernels.attention import AttentionKernel
-from lpemu.kernels.convert import ConvertKernel
 from lpemu.kernels.planted import planted_fault
-from lpemu.testing.convert import Conversion, judge_conversion
+from lpemu.kinds.attention.shipped import AttentionKernel
+from lpemu.kinds.quantize.shipped import ConvertKernel
+from lpemu.testing import Fuzzer
 
 USER_MODULE = Path(__file__).parents[1] / "testing" / "kernels_of_a_user.py"
 
@@ -120,13 +119,12 @@ def test_the_replay_line_of_a_hang_keeps_the_timeout(capfd):
 
 def test_a_wrong_conversion_names_the_input_and_both_codes():
     kernel = ConvertKernel("gfx1250", "host", edits=[planted_fault("convert", "unsaturated")])
-    x = np.float32([[1, 1e9]])
-    outcome = judge_conversion(kernel, Conversion(x, lp.get_format("e4m3fn"), None))
-    assert outcome.kind == "bits" and outcome.text.startswith("x[0, 1] = ")
-    assert outcome.text.endswith("(1e+09) rounds to 0x7F (nan), not 0x7E (448.0)")
+    outcome = Fuzzer(kernel).judge(lp.Quantize(np.float32([[1, 2.0**30]]), "e4m3fn", scales="none"))
+    assert outcome.kind == "wrong" and "[0, 1] is nan for x = 0x1.0000000000000p+30, not 448" in outcome.text
 
 
-def test_a_byte_that_is_no_code_is_a_wrong_conversion():
-    kernel = SimpleNamespace(prepare=lambda: None, decode=lp.decode, encode=lambda *_: np.uint8([[0x5F]]))
-    outcome = judge_conversion(kernel, Conversion(np.float32([[100]]), lp.get_format("e2m3"), None))
-    assert outcome.text.endswith("(100) rounds to 0x5F (no code of e2m3), not 0x1F (7.5)")
+def test_a_byte_that_is_no_code_is_a_failure():
+    outcome = Fuzzer(lambda _: np.uint8([[0x5F]])).judge(
+        lp.Quantize(np.float32([[100]]), "e2m3", scales="none")
+    )
+    assert outcome.kind == "error" and "holds 95, but e2m3 has codes 0 to 63" in outcome.text

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import lpemu as lp
 from lpemu.cli.main import main
-from lpemu.problems.generate_rope import random_rope
+from lpemu.kinds.rope.generate import random_rope
 
 TABLE = "dst_accum_mode 1\n" + "".join(f"cb {index} Float16_b\n" for index in (0, 1, 2, 3, 4, 5, 16))
 X = random_rope(tokens=5, head_dim=64).x

@@ -10,7 +10,7 @@ import pytest
 import lpemu as lp
 from lpemu.cli.main import main
 from lpemu.files.golden import make_golden
-from lpemu.problems.generate_gemm import random_gemm
+from lpemu.kinds.gemm.generate import random_gemm
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/exported_case/attention_test.cpp"
 

@@ -6,13 +6,21 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import lpemu as lp
 from lpemu.files.golden import make_golden
 from lpemu.files.submission import CheckOptions, judge_submission, read_submission
 
-torch = pytest.importorskip("torch")
-safetensors = pytest.importorskip("safetensors.torch")
+
+class Torch:
+    """torch, which skips a test only once the test uses it."""
+
+    def __getattr__(self, name):
+        return getattr(pytest.importorskip("torch"), name)
+
+
+torch = Torch()
 
 SHAPE = (2, 3, 5, 8)
 
@@ -61,8 +69,8 @@ FORMS = {
     "merged heads": ("o.npy", lambda path, x: np.save(path, x.reshape(1, -1, *x.shape[2:]))),
     "npz": ("o.npz", lambda path, x: np.savez(path, x)),
     "compressed npz": ("o.npz", lambda path, x: np.savez_compressed(path, note="text", O=x, other=x[:1])),
-    "safetensors": ("o.safetensors", lambda path, x: safetensors.save_file({"anything": as_torch(x)}, path)),
-    "safetensors as bin": ("o.bin", lambda path, x: safetensors.save_file({"y": as_torch(x)}, path)),
+    "safetensors": ("o.safetensors", lambda path, x: save_file({"anything": x}, path)),
+    "safetensors as bin": ("o.bin", lambda path, x: save_file({"y": x}, path)),
     "pt": ("o.pt", lambda path, x: torch.save(as_torch(x), path)),
     "pt view in a dict": ("o.bin", lambda path, x: torch.save({"step": 3, "out": as_view(x)}, path)),
     "pt parameter": ("o.pth", lambda path, x: torch.save([torch.nn.Parameter(as_torch(x).float())], path)),
@@ -116,7 +124,7 @@ def test_each_form_gives_the_verdict_of_a_clean_npy(golden, form, tmp_path):
     for out, status in ((golden.out, "pass"), (wrong, "fail")):
         path, options = written(form, tmp_path, out)
         options = CheckOptions(**options)
-        verdict, remarks = judge_submission(golden, read_submission(golden, path, None, options), options)
+        verdict, remarks = judge_submission(golden, read_submission(golden, path, {}, options), options)
         assert verdict.status == status
         if form == "ck text" and out.dtype == np.float32:
             assert not verdict.exact
@@ -279,7 +287,7 @@ def test_inputs_come_from_any_mixture_of_files(tmp_path):
     (tmp_path / "dump.txt").write_bytes(text(bias))
     (tmp_path / "more").mkdir()
     torch.save(torch.tensor([1, 2]), tmp_path / "more" / "sink.pt")
-    safetensors.save_file({"x": as_torch(v), "y": as_torch(bias)}, tmp_path / "two.safetensors")
+    save_file({"x": v, "y": bias}, tmp_path / "two.safetensors")
     sources = [
         f"{tmp_path}/both.npz,format=e4m3fnuz",
         f"v={tmp_path}/a, b.bin,format=bf16,shape=2x3x5x8,pitch=23",
@@ -309,3 +317,10 @@ def test_inputs_come_from_any_mixture_of_files(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             lp.read_inputs(bad, "qkv", required="qkv")
+
+
+def test_a_pt_file_is_refused_where_torch_could_run_it(tmp_path, monkeypatch):
+    torch.save(torch.ones(2), tmp_path / "o.pt")
+    monkeypatch.setattr("torch.__version__", type(torch.__version__)("2.9.1+cu128"))
+    with pytest.raises(ValueError, match=r"can run code from a \.pt file"):
+        lp.read_output(tmp_path / "o.pt", (2,), "fp32")

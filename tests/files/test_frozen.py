@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import lpemu as lp
-from lpemu.base.kinds import KINDS
 from lpemu.base.records import to_plain
 from lpemu.cli.main import main
+from lpemu.core.registry import KINDS
 from lpemu.files.golden import VERSION
 from lpemu.suites.matrix import Suite
 
@@ -37,12 +37,15 @@ def test_a_frozen_file_opens_whole_and_keeps_its_bits(path):
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     metadata, (plain, tensors) = header.pop("__metadata__"), golden.contents
     assert_kept(json.loads(metadata["lpemu.problem"]), plain["problem"], "problem")
-    assert_kept(json.loads(metadata["lpemu.recipe"]), to_plain(golden.recipe), "recipe")
+    recipe = json.loads(metadata["lpemu.recipe"])
+    if "math_library" in (recipe or ()):
+        assert (recipe.pop("math_library") == "cuda") == golden.recipe.marks_empty_rows
+    assert_kept(recipe, to_plain(golden.recipe), "recipe")
     assert {name: list(tensors[name].shape) for name in header} == {
         name: x["shape"] for name, x in header.items()
     }
     assert main(["verify", str(path)]) == 0
-    verdict = lp.check(golden.problem, golden.out, golden.recipe, golden.lse)
+    verdict = lp.check(golden.problem, golden.expected, golden.recipe)
     # One sequence there has 3 rows of 16 fp8 outputs, which could hide a tenth.
     assert (verdict.status, verdict.exact) == ("blind" if path.stem == "v1-attention-group" else "pass", True)
 

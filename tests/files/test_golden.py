@@ -12,8 +12,8 @@ import pytest
 import lpemu as lp
 from lpemu.base.records import to_plain
 from lpemu.files.golden import make_golden
-from lpemu.problems.generate_gemm import random_gemm
-from lpemu.problems.generate_rope import random_rope
+from lpemu.kinds.gemm.generate import random_gemm
+from lpemu.kinds.rope.generate import random_rope
 
 SMALL = {"heads": 2, "queries": 9, "keys": 40, "dim": 32}
 GEMM = {"m": 5, "n": 6, "k": 128}

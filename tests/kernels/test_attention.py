@@ -5,11 +5,10 @@ import pytest
 
 import lpemu as lp
 from lpemu.files.inputs import read_inputs
-from lpemu.kernels.attention import AttentionKernel
 from lpemu.kernels.build import Edit
 from lpemu.kernels.errors import KernelError, Unsupported
+from lpemu.kinds.attention.shipped import AttentionKernel
 from lpemu.testing import Fuzzer
-from lpemu.testing.shipped import comparison_for, limits_of
 
 
 @pytest.fixture(scope="module")
@@ -23,15 +22,15 @@ def assert_same_bits(result, expected):
 
 
 def test_it_equals_the_emulator_bit_for_bit(kernel, tmp_path):
-    report = Fuzzer(kernel, **comparison_for(kernel), failures=tmp_path).run(
-        limits_of(kernel).problems(), 100
-    )
+    report = Fuzzer(kernel, **kernel.comparison(), failures=tmp_path).run(kernel.limits().problems(), 100)
     assert report.ok and report.counts["exact"] > 90, str(report)
 
 
 def test_on_real_inputs(kernel, shared):
     tensors = read_inputs([shared("samples/smollm2-layer12.safetensors")], "qkv", required="qkv")
-    problem = lp.quantize_attention(**tensors, kind="bs", format=kernel.arch.e4m3, mask="b:40,0,4", sink=2.0)
+    problem = lp.quantize_attention(
+        **tensors, scales="block", format=kernel.arch.e4m3, mask="b:40,0,4", sink=2.0
+    )
     result = kernel(problem)
     assert_same_bits(result, lp.emulate(problem, kernel.recipe))
     assert lp.check(problem, result.out, lse=result.lse).ok

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import lpemu as lp
-from lpemu.kernels.attention import AttentionKernel
-from lpemu.kernels.gemm import GemmKernel
+from lpemu.kinds.attention.shipped import AttentionKernel
+from lpemu.kinds.gemm.shipped import GemmKernel
 
 CAPTURES = Path(__file__).parents[2] / "reference" / "captures" / "kernels"
 

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 import lpemu as lp
-from lpemu.kernels.attention import AttentionKernel
 from lpemu.kernels.build import build
-from lpemu.kernels.convert import ConvertKernel
 from lpemu.kernels.errors import KernelError, Unavailable
-from lpemu.kernels.gemm import GemmKernel
 from lpemu.kernels.runner import Output, device_name, device_stepping, launch, worker_for
+from lpemu.kinds.attention.shipped import AttentionKernel
+from lpemu.kinds.gemm.shipped import GemmKernel
+from lpemu.kinds.quantize.shipped import ConvertKernel
 from lpemu.testing import Fuzzer
-from lpemu.testing.shipped import limits_of
 
 # The low byte of a code object's ELF flags, from LLVM's AMDGPU documentation.
 GPU_NUMBERS = {"gfx1250": 0x49, "gfx950": 0x4F, "gfx942": 0x4C}
@@ -83,9 +82,7 @@ def test_the_calls_of_two_launches(stand_in):
 def test_the_arguments_fit_the_code_objects(stand_in, kernel_type, arch):
     log = stand_in(kernel_type.source, arch)
     kernel = kernel_type(arch, "amd")
-    report = Fuzzer(kernel, kernel.recipe, exact=True, failures=log.parent).run(
-        limits_of(kernel).problems(), 5
-    )
+    report = Fuzzer(kernel, kernel.recipe, exact=True, failures=log.parent).run(kernel.limits().problems(), 5)
     assert report.ok, str(report)
     calls = log.read_text()
     assert calls.count("hipModuleLaunchKernel") == 5 and calls.count("hipMalloc") == calls.count("hipFree")

@@ -3,9 +3,8 @@ import pytest
 
 import lpemu as lp
 from lpemu.kernels.errors import Unsupported
-from lpemu.kernels.gemm import GemmKernel
+from lpemu.kinds.gemm.shipped import GemmKernel
 from lpemu.testing import Fuzzer
-from lpemu.testing.shipped import comparison_for, limits_of
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +13,7 @@ def kernel(device):
 
 
 def test_it_equals_the_emulator_bit_for_bit(kernel, tmp_path):
-    report = Fuzzer(kernel, **comparison_for(kernel), failures=tmp_path).run(
-        limits_of(kernel).problems(), 100
-    )
+    report = Fuzzer(kernel, **kernel.comparison(), failures=tmp_path).run(kernel.limits().problems(), 100)
     assert report.ok and report.counts["exact"] > 90, str(report)
 
 

@@ -1,18 +1,14 @@
 """Faults in the kernels' own source, which the fuzzer must find, shrink and name."""
 
-import functools
-
 import pytest
 
 import lpemu as lp
-from lpemu.kernels.attention import AttentionKernel
-from lpemu.kernels.convert import ConvertKernel
-from lpemu.kernels.gemm import GemmKernel
 from lpemu.kernels.planted import PLANTED
+from lpemu.kinds.attention.shipped import AttentionKernel
+from lpemu.kinds.gemm.shipped import GemmKernel
+from lpemu.kinds.quantize.shipped import ConvertKernel
 from lpemu.testing import Fuzzer
-from lpemu.testing.convert import conversions, judge_conversion
 from lpemu.testing.search import search
-from lpemu.testing.shipped import comparison_for, limits_of
 
 ON_TEN_SEEDS = [
     "sink-descale-unfolded",
@@ -31,7 +27,7 @@ def host_compiler(compiler):
 
 def fuzzer_with(kernel_type, fault, folder):
     kernel = kernel_type("gfx1250", edits=[PLANTED[kernel_type.source][fault]])
-    return Fuzzer(kernel, **comparison_for(kernel), failures=folder), limits_of(kernel).problems()
+    return Fuzzer(kernel, **kernel.comparison(), failures=folder), kernel.limits().problems()
 
 
 @pytest.mark.parametrize("fault", PLANTED["attention"])
@@ -56,9 +52,7 @@ def test_a_gemm_fault_is_found_shrunk_and_named(fault, tmp_path):
 
 
 @pytest.mark.parametrize("fault", PLANTED["convert"])
-def test_a_conversion_fault_is_found(fault):
+def test_a_conversion_fault_is_found_and_named(fault, tmp_path):
     kernel = ConvertKernel(edits=[PLANTED["convert"][fault]])
-    report = search(
-        fault, functools.partial(judge_conversion, kernel), conversions(kernel), 30, shrink_seconds=0
-    )
-    assert report.status == "fail" and "x[" in report.failure.smallest.text
+    report = Fuzzer(kernel, failures=tmp_path).run(kernel.limits().problems(), 100, shrink_seconds=0)
+    assert report.failure.suspects[0] in fault, report

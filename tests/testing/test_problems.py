@@ -5,12 +5,11 @@ import pytest
 from hypothesis import strategies as st
 
 import lpemu as lp
-from lpemu.kernels.attention import AttentionKernel
-from lpemu.problems.mask import visible
+from lpemu.kinds.attention.mask import visible
+from lpemu.kinds.attention.shipped import AttentionKernel
 from lpemu.testing import AttentionLimits, GemmLimits, attention_problems, gemm_problems, masks
 from lpemu.testing.report import Outcome
 from lpemu.testing.search import search
-from lpemu.testing.shipped import limits_of
 
 
 def sample(strategy, count):
@@ -63,7 +62,7 @@ def test_attention_reaches_what_it_aims_at():
             "a separate prefix phase": 0 < seen.prefix_end[0] <= 128 and seen.first[0] >= 256,
         }
 
-    found = [features(p) for p in sample(limits_of(AttentionKernel()).problems(), 150)]
+    found = [features(p) for p in sample(AttentionKernel().limits().problems(), 150)]
     counts = {name: sum(bool(case[name]) for case in found) for name in found[0]}
     assert min(counts.values()) >= 2, counts
 

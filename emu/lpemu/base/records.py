@@ -5,7 +5,7 @@ import functools
 import numbers
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from lpemu.base.checks import look_up, unknown
@@ -31,7 +31,7 @@ def to_plain(value: Any) -> Any:
 def from_plain(record_type: type[R], plain: object, where: str) -> R:
     """Build a record from plain data. Fields left out take their defaults; `where` names it in errors."""
     if not isinstance(plain, Mapping):
-        raise ValueError(f"{where} must be a table of fields, not {plain!r}")
+        raise TypeError(f"{where} must be a table of fields, not {plain!r}")
     hints = field_types(record_type)
     values = {}
     for name, value in plain.items():
@@ -68,7 +68,7 @@ def _conform(hint: Any, value: Any, where: str) -> Any:
         return value
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Literal:
-        if value not in arguments:
+        if not isinstance(value, Hashable) or value not in arguments:
             raise unknown(where, value, arguments)
         return value
     if origin in (typing.Union, types.UnionType):
@@ -87,7 +87,7 @@ def _conform(hint: Any, value: Any, where: str) -> Any:
         if hint is float and isinstance(value, numbers.Real):
             return float(value)
     wanted = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
-    raise ValueError(f"{where} must be {wanted.get(origin or hint, 'a list')}, not {value!r}")
+    raise TypeError(f"{where} must be {wanted.get(origin or hint, 'a list')}, not {value!r}")
 
 
 def _conform_to_union(choices: tuple[Any, ...], value: Any, where: str) -> Any:

@@ -7,16 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
+import lpemu as lp
 from lpemu.base.checks import unknown
-from lpemu.cli.options import Json, as_json, check_destination, say, write_file
+from lpemu.cli.options import Json, as_json, say, write_file
+from lpemu.core.registry import kind_of
 from lpemu.files.golden import load
 from lpemu.files.inputs import Source, parse_source, read_inputs
-from lpemu.problems.attention import Attention
-from lpemu.verdict.budget import budget as split_by_stage
+from lpemu.files.stored import check_destination
+from lpemu.judge.budget.split import budget as split_by_stage
 
 app = typer.Typer()
 
-_OPERANDS = {"attention": ("q", "k", "v"), "gemm": ("a", "b"), "rope": ("x", "cos", "sin")}
 _BESIDE_QKV = ("q_descale", "k_descale", "v_descale", "sink", "bias", "alibi")
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -37,9 +38,7 @@ def budget(
     ] = None,
     quantize: Annotated[
         str | None,
-        typer.Option(
-            help="Bring float inputs to each recipe's fp8: pt, ph, bs or mx; tensor, row or block for a GEMM."
-        ),
+        typer.Option(help="Bring float inputs to each recipe's fp8: tensor, head, row, block or mx."),
     ] = None,
     mask: Annotated[
         str | None, typer.Option(help="Without GOLDEN. As in CK: t, b, or b:LEFT,RIGHT[,PREFIX].")
@@ -72,25 +71,25 @@ def budget(
         problem, recipes = case.problem, recipe or [case.recipe]
         source = _before_quantizing(problem, sources) if sources else None
     elif sources:
-        tensors: dict[str, Any] = read_inputs(
-            sources, (*_OPERANDS["attention"], *_BESIDE_QKV), required="qkv"
-        )
-        problem, source = Attention(**tensors | options, out_format="bf16" if quantize else None), None
+        tensors: dict[str, Any] = read_inputs(sources, (*"qkv", *_BESIDE_QKV), required="qkv")
+        problem, source = lp.Attention(**tensors | options, out_format="bf16" if quantize else None), None
     else:
         raise ValueError("give a golden file, or q, k and v with --inputs (see `lpemu budget --help`)")
     if out_format is not None:
         problem = dataclasses.replace(problem, out_format=out_format)
 
-    budgets = split_by_stage(problem, recipes, source=source, quantize=quantize, targets=target or None)
+    moved: dict[str, Any] = {"targets": target} if target else {}
+    budgets = split_by_stage(problem, recipes, source=source, quantize=quantize, **moved)
     if plot is not None:
         write_file(plot, _picture(budgets, plot.suffix[1:].lower()))
     say(as_json(budgets.to_dict()) if json else budgets if len(budgets) > 1 else next(iter(budgets.values())))
 
 
 def _before_quantizing(problem: Any, sources: list[Source]) -> Any:
-    """The problem with these real values in place of its codes and descales. RoPE may keep some of its own."""
-    names = _OPERANDS[problem.kind]
-    tensors = read_inputs(sources, names, required=() if problem.kind == "rope" else names)
+    """The problem with these real values in place of its codes and descales. Unscaled ones may stay."""
+    names = kind_of(problem).operands
+    scaled = [name for name in names if hasattr(problem, f"{name}_descale")]
+    tensors = read_inputs(sources, names, required=scaled)
     if not tensors:
         raise ValueError(f"--inputs holds none of {', '.join(names)}")
     for name, tensor in tensors.items():
@@ -98,7 +97,7 @@ def _before_quantizing(problem: Any, sources: list[Source]) -> Any:
             raise ValueError(
                 f"{name} in --inputs has shape {tensor.shape}, but the golden file's has {wanted}"
             )
-    descales = {f"{name}_descale": None for name in names if hasattr(problem, f"{name}_descale")}
+    descales = {f"{name}_descale": None for name in scaled}
     return dataclasses.replace(problem, **tensors, **descales)
 
 

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from lpemu.cli import options as shared
-from lpemu.cli.options import as_json, check_destination, say, write_file
+from lpemu.cli.options import as_json, further_outputs, say, write_file
 from lpemu.cli.terminal import BAD_INPUT, EXIT_CODES
 from lpemu.files.golden import load
+from lpemu.files.stored import check_destination
 from lpemu.files.submission import CheckOptions, judge_submission, read_submission
 
 app = typer.Typer()
@@ -21,6 +22,7 @@ def check(
     golden: Annotated[Path, typer.Argument(help="A golden file; or a suite's folder, TOML file or name.")],
     output: Annotated[Path, typer.Argument(help="The kernel's output, or a folder with one for each case.")],
     lse: shared.Lse = None,
+    further: shared.With = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Fail unless the output has the golden bits.")
     ] = False,
@@ -45,8 +47,9 @@ def check(
 ) -> int:
     """Judge a kernel's output against a golden file, or a folder of outputs against a suite."""
     options = CheckOptions(tensor, format, pitch, big_endian, exact, not no_recipe, criteria, allow or ())
+    others = further_outputs(further, lse=lse)
     for destination in (report, junit, json_file):
-        check_destination(destination, golden, golden / "manifest.json", output, lse)
+        check_destination(destination, golden, golden / "manifest.json", output, *others.values())
     if (
         golden.is_dir()
         or golden.suffix.lower() in (".toml", ".json")
@@ -54,7 +57,7 @@ def check(
     ):
         from lpemu.suites.check import check_suite
 
-        _refuse("one golden file", lse=lse, report=report)
+        _refuse("one golden file", lse=lse, report=report, **{"with": further or None})
         summary = check_suite(
             golden, output, options, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing
         )
@@ -64,7 +67,7 @@ def check(
     else:
         _refuse("a suite", junit=junit, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing or None)
         case = load(golden)
-        given = read_submission(case, output, lse, options)
+        given = read_submission(case, output, others, options)
         verdict, remarks = judge_submission(case, given, options)
         plain, text = verdict.to_dict() | {"notes": list(remarks)}, [repr(verdict), *remarks]
         status = EXIT_CODES[verdict.status]

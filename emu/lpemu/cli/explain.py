@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from lpemu.cli import options as shared
-from lpemu.cli.options import as_json, check_destination, run_fault_files, say, write_file
+from lpemu.cli.options import as_json, further_outputs, run_fault_files, say, write_file
 from lpemu.cli.terminal import EXIT_CODES, printable
-from lpemu.faults.explain import explain as explain_output
-from lpemu.faults.explanation import Explanation
 from lpemu.files.golden import Golden, load
+from lpemu.files.stored import check_destination
 from lpemu.files.submission import CheckOptions, Submission, read_submission
+from lpemu.judge.faults.explain import explain as explain_output
+from lpemu.judge.faults.explanation import Explanation
 
 app = typer.Typer()
 
@@ -21,6 +22,7 @@ def explain(
     golden: shared.GoldenFile,
     output: Annotated[Path, typer.Argument(help="The kernel's output.")],
     lse: shared.Lse = None,
+    further: shared.With = None,
     no_recipe: shared.NoRecipe = False,
     allow: shared.Allow = None,
     json: shared.Json = False,
@@ -32,10 +34,11 @@ def explain(
     big_endian: shared.BigEndian = False,
 ) -> int:
     """Name the fault that accounts for a wrong output. The exit code is the verdict's."""
-    check_destination(report, golden, output, lse, *faults or ())
+    others = further_outputs(further, lse=lse)
+    check_destination(report, golden, output, *others.values(), *faults or ())
     options = CheckOptions(tensor, format, pitch, big_endian, use_recipe=not no_recipe, allow=allow or ())
     case = load(golden)
-    given = read_submission(case, output, lse, options)
+    given = read_submission(case, output, others, options)
     run_fault_files(faults)
     explanation = explained(case, given, options)
     if report is not None:
@@ -46,7 +49,7 @@ def explain(
 
 def explained(golden: Golden, given: Submission, options: CheckOptions) -> Explanation:
     explanation = explain_output(
-        golden.problem, given.out, golden.recipe if options.use_recipe else None, given.lse, options.allow
+        golden.problem, given.outputs, golden.recipe if options.use_recipe else None, allow=options.allow
     )
     explanation.verdict = given.qualified(explanation.verdict)
     explanation.notes += given.remarks(explanation.verdict)

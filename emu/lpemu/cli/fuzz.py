@@ -1,6 +1,5 @@
 """`lpemu fuzz`: fuzz one of the shipped kernels, a Python function or a CK dispatcher library."""
 
-import functools
 import importlib.util
 import json
 import os
@@ -11,18 +10,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lpemu.base.checks import look_up, unknown
+from lpemu.base.checks import unknown
 from lpemu.cli.options import Allow
 from lpemu.cli.terminal import EXIT_CODES, printable
+from lpemu.core.registry import every_kind, get_kind
 from lpemu.native.cache import cache_folder
 
 if TYPE_CHECKING:
-    from lpemu.testing.limits import Limits
+    from lpemu.core.kind import Kind
+    from lpemu.core.limits import Limits
     from lpemu.testing.report import Report
 
 app = typer.Typer()
 
-_SHIPPED = ("attention", "gemm", "rope", "convert")
 _TIMEOUT_SECONDS = 60
 _KERNEL_HELP = (
     "attention, gemm, rope or convert; module:function or file.py:function; or a CK dispatcher's .so file."
@@ -36,42 +36,32 @@ def _refuse(options: dict[str, Any], subject: str, *names: str) -> None:
             raise ValueError(f"--{name} does not apply to {subject}")
 
 
-def _shipped_kernel(name: str, options: dict[str, Any]) -> Any:
-    from lpemu.kernels.attention import AttentionKernel
-    from lpemu.kernels.convert import ConvertKernel
-    from lpemu.kernels.gemm import GemmKernel
-    from lpemu.kernels.planted import planted_fault
-    from lpemu.kernels.rope import RopeKernel
-
-    _refuse(options, "a shipped kernel", "kind", "device")
-    edits = [planted_fault(name, options["inject"])] if options["inject"] else []
-    kernel_type = {each.source: each for each in (AttentionKernel, GemmKernel, RopeKernel, ConvertKernel)}[
-        name
-    ]
-    return kernel_type(options["arch"], options["backend"] or "host", edits=edits, timeout=options["timeout"])
+def _kind_shipped_as(name: str) -> "Kind[Any, Any] | None":
+    return next((kind for kind in every_kind() if kind.shipped and kind.shipped().source == name), None)
 
 
 def _subject(name: str, options: dict[str, Any]) -> tuple[Any, "Limits", dict[str, Any]]:
     """The kernel, its limits, and how to judge it unless the options say otherwise."""
-    from lpemu.testing import attention, callables, dispatcher, gemm, rope, shipped
+    from lpemu.kernels.planted import planted_fault
+    from lpemu.testing import DispatcherGemm
+    from lpemu.testing.callables import Isolated
 
-    if name in _SHIPPED:
-        kernel = _shipped_kernel(name, options)
-        return kernel, shipped.limits_of(kernel), shipped.comparison_for(kernel)
+    if (kind := _kind_shipped_as(name)) and kind.shipped:
+        _refuse(options, "a shipped kernel", "kind", "device")
+        edits = [planted_fault(name, options["inject"])] if options["inject"] else []
+        backend = options["backend"] or "host"
+        kernel = kind.shipped()(options["arch"], backend, edits=edits, timeout=options["timeout"])
+        return kernel, kernel.limits(), kernel.comparison()
     if ".so" in Path(name).suffixes:
         _refuse(options, "a dispatcher library", "backend", "inject", "kind", "device")
-        library = dispatcher.DispatcherGemm(name, options["arch"], timeout=options["timeout"])
+        library = DispatcherGemm(name, options["arch"], timeout=options["timeout"])
         return library, library.limits, {"recipe": library.recipe}
     if ":" not in name:
-        raise unknown("kernel", name, [*_SHIPPED, "module:function", "a .so file"])
+        shipped = (kind.shipped().source for kind in every_kind() if kind.shipped)
+        raise unknown("kernel", name, [*shipped, "module:function", "a .so file"])
     _refuse(options, "a function", "backend", "arch", "inject")
-    kinds: dict[str, Limits] = {
-        "attention": attention.AttentionLimits(),
-        "gemm": gemm.GemmLimits(),
-        "rope": rope.RopeLimits(),
-    }
-    function = callables.Isolated.named(name, device=options["device"], timeout=options["timeout"])
-    return function, look_up("kind", options["kind"] or "attention", kinds), {}
+    function = Isolated.named(name, device=options["device"], timeout=options["timeout"])
+    return function, get_kind(options["kind"] or "attention").limits(), {}
 
 
 def _replay_command(name: str, options: dict[str, Any]) -> str:
@@ -87,7 +77,8 @@ def _check_replay(name: str, options: dict[str, Any]) -> None:
     """A function of unstated kind takes the file's word for it."""
     from lpemu.files.golden import load
 
-    wanted = name if name in _SHIPPED else "gemm" if ".so" in Path(name).suffixes else options["kind"]
+    shipped = _kind_shipped_as(name)
+    wanted = shipped.name if shipped else "gemm" if ".so" in Path(name).suffixes else options["kind"]
     if wanted and (kind := load(options["replay"]).problem.kind) != wanted:
         raise ValueError(f"{options['replay']} is a case for {kind}, and {name} computes {wanted}")
 
@@ -99,16 +90,9 @@ def _may_be_of_another_kind(name: str, options: dict[str, Any], report: "Report"
 
 
 def _run(name: str, options: dict[str, Any]) -> "Report":
-    from lpemu.testing import convert
     from lpemu.testing.fuzzer import Fuzzer
-    from lpemu.testing.search import search
 
     effort = options["examples"], options["seed"], options["shrink_seconds"]
-    if name == "convert":
-        _refuse(options, "convert", "recipe", "limit", "replay", "allow")
-        kernel = _shipped_kernel(name, options)
-        judge = functools.partial(convert.judge_conversion, kernel)
-        return search(str(kernel), judge, convert.conversions(kernel), *effort)
     if options["replay"]:
         _check_replay(name, options)
     kernel, limits, comparison = _subject(name, options)
@@ -131,7 +115,8 @@ def fuzz(
     arch: Annotated[str | None, typer.Option(help="gfx1250 (default), gfx950, gfx942; sm90 on cuda.")] = None,
     inject: Annotated[str | None, typer.Option(help="Plant this fault in a shipped kernel's source.")] = None,
     kind: Annotated[
-        str | None, typer.Option(help="What a function computes: attention (default), gemm or rope.")
+        str | None,
+        typer.Option(help="What a function computes: attention (default), gemm, rope, quantize or tile."),
     ] = None,
     device: Annotated[str | None, typer.Option(help="Hand a function torch tensors on this device.")] = None,
     recipe: Annotated[str | None, typer.Option(help="The kernel's recipe: a name or a .toml file.")] = None,
@@ -159,6 +144,8 @@ def fuzz(
     report = _run(kernel, options)
     print(json.dumps(report.to_dict(), indent=2) if as_json else printable(str(report)))
     if _may_be_of_another_kind(kernel, options, report):
-        hint = "the function was handed attention problems; for others, give --kind gemm or --kind rope"
+        hint = (
+            "the function was handed attention problems; for others, give --kind gemm, rope, quantize or tile"
+        )
         print(f"lpemu: {hint}", file=sys.stderr)
     return EXIT_CODES[report.status]

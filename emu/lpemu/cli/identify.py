@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from lpemu.cli import options as shared
-from lpemu.cli.options import as_json, check_destination, say, write_file
+from lpemu.cli.options import as_json, say, write_file
 from lpemu.cli.terminal import EXIT_CODES
+from lpemu.core.recipe_text import recipe_as_toml
 from lpemu.files.golden import load
+from lpemu.files.stored import check_destination
 from lpemu.files.submission import CheckOptions, read_submission
-from lpemu.pipelines.recipe_text import recipe_as_toml
-from lpemu.probe.identify import identify as identify_recipe
+from lpemu.judge.identify.search import identify as identify_recipe
 
 app = typer.Typer()
 
@@ -49,13 +50,14 @@ def identify(
         raise ValueError(f"--output is {recipe_file}, but a recipe file's name must end in .toml")
     check_destination(recipe_file, golden, output, lse, None if start is None else Path(start))
     case = load(golden)
-    given = read_submission(case, output, lse, CheckOptions(tensor, format, pitch, big_endian, exact=True))
-    usual_target = None if start else case.recipe.target
+    given = read_submission(
+        case, output, {"lse": lse}, CheckOptions(tensor, format, pitch, big_endian, exact=True)
+    )
+    usual_target = None if start or case.recipe is None else case.recipe.target
     result = identify_recipe(
         case.problem,
-        given.out,
+        given.outputs,
         None if target == "any" else target or usual_target,
-        given.lse,
         start=start,
         quantized_to=quantized_to,
         block=block,

@@ -50,7 +50,7 @@ def _state(backend: str) -> str:
 
 def _files(name: str, binary: "Binary") -> dict[str, bytes]:
     """The binary, its disassembly if a disassembler is at hand, and for attention its recipe."""
-    from lpemu.kernels.attention import AttentionKernel
+    from lpemu.kernels import AttentionKernel
     from lpemu.kernels.errors import Unavailable
     from lpemu.kernels.listing import disassemble
 

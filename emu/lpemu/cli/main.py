@@ -5,17 +5,18 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from typing import Any
 
 from lpemu import __version__
 from lpemu.base import progress
-from lpemu.base.checks import unknown
-from lpemu.base.kinds import KINDS
-from lpemu.cli.terminal import BAD_INPUT, TerminalListener, printable
+from lpemu.base.checks import is_refusal, unknown
+from lpemu.cli.terminal import BAD_INPUT, INTERNAL_ERROR, TerminalListener, printable
+from lpemu.core.registry import KINDS, every_kind, get_kind
 
 COMMANDS = {
     "demo": "Write a golden file, pass a correct output and reject a faulty one.",
-    "golden": "Write a golden file for attention, a GEMM or RoPE.",
+    "golden": "Write a golden file for attention, a GEMM, RoPE or a quantizer.",
     "check": "Judge a kernel's output against a golden file, or a folder of outputs against a suite.",
     "explain": "Name the fault that accounts for a wrong output.",
     "show": "Describe a golden file and the faults that it can catch.",
@@ -32,7 +33,6 @@ COMMANDS = {
     "recipes": "List the kernels' recipes.",
     "faults": "List the faults that explain knows.",
 }
-_GOLDEN_COMMANDS = {kind: f"See `lpemu golden {kind} --help`." for kind in KINDS}
 # What a shell reports for SIGINT and SIGPIPE. Neither may be taken for a verdict.
 _INTERRUPTED, _CLOSED_PIPE = 130, 141
 _ALLOCATIONS_PER_COLLECTION = 100_000
@@ -41,7 +41,7 @@ _ALLOCATIONS_PER_COLLECTION = 100_000
 def _print_help(program: str, summary: str, commands: dict[str, str]) -> None:
     lines = "".join(f"  {name:<10}{purpose}\n" for name, purpose in commands.items())
     print(f"Usage: {program} COMMAND [ARGUMENTS]...\n\n{summary}\n\nCommands:\n{lines}")
-    print("Exit codes: 0 pass, 1 fail, 2 bad input, 3 blind.")
+    print("Exit codes: 0 pass, 1 fail, 2 bad input, 3 blind, 4 an error in lpemu itself.")
 
 
 def _run(arguments: list[str]) -> int:
@@ -51,7 +51,11 @@ def _run(arguments: list[str]) -> int:
     path, commands = [], COMMANDS
     summary = "A bit-exact numerical reference emulator for low-precision GPU arithmetic."
     if arguments[:1] == ["golden"]:
-        path, commands, summary, arguments = ["golden"], _GOLDEN_COMMANDS, COMMANDS["golden"], arguments[1:]
+        path, summary, arguments = ["golden"], COMMANDS["golden"], arguments[1:]
+        # Only a list of the kinds needs them all imported.
+        named = [name for name in KINDS if name in arguments[:1] and get_kind(name).command]
+        listed = named or [kind.name for kind in every_kind() if kind.command]
+        commands = {name: f"See `lpemu golden {name} --help`." for name in listed}
     if not arguments or arguments[0] in ("--help", "-h"):
         _print_help(" ".join(["lpemu", *path]), summary, commands)
         return 0 if arguments else BAD_INPUT
@@ -61,7 +65,8 @@ def _run(arguments: list[str]) -> int:
 
     import typer
 
-    app = importlib.import_module(f"lpemu.cli.{'_'.join(path)}").app
+    of_kind = get_kind(path[1]).command if path[1:] else None
+    app = of_kind() if of_kind else importlib.import_module(f"lpemu.cli.{path[0]}").app
     app.rich_markup_mode, app._add_completion = None, False
     command: Any = typer.main.get_command(app)
     try:
@@ -75,6 +80,10 @@ def _run(arguments: list[str]) -> int:
         raise ValueError(f"{error.format_message()} (see `lpemu {' '.join(path)} --help`)") from None
     except typer.Abort:
         return _INTERRUPTED
+    if of_kind:
+        from lpemu.cli.saving import save_and_report
+
+        save_and_report(status)
     return status if isinstance(status, int) else 0
 
 
@@ -96,7 +105,11 @@ def main(arguments: list[str] | None = None) -> int:
         message = f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error)
     except MemoryError as error:
         message = f"out of memory: {error}"
-    except (ValueError, TypeError) as error:
+    except Exception as error:
+        if not is_refusal(error):
+            print(printable(traceback.format_exc()), file=sys.stderr)
+            print("lpemu: this is an error in lpemu itself, and no verdict on your kernel", file=sys.stderr)
+            return INTERNAL_ERROR
         message = str(error)
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -1,7 +1,6 @@
 """Options and habits that the commands on golden files share."""
 
 import json
-import os
 import runpy
 import sys
 from collections.abc import Iterable
@@ -16,6 +15,12 @@ from lpemu.files.stored import regular_file
 
 GoldenFile = Annotated[Path, typer.Argument(metavar="GOLDEN", help="A golden file.")]
 Lse = Annotated[Path | None, typer.Option("--lse", help="The kernel's LSE, in any file form.")]
+With = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--with", metavar="NAME=FILE", help="A further output in a file of its own, such as the scales."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Report = Annotated[Path | None, typer.Option("--report", help="Write a self-contained HTML page.")]
 NoRecipe = Annotated[
@@ -48,22 +53,23 @@ Scheduler = Annotated[
 ]
 
 
+def further_outputs(assignments: Iterable[str] | None, **apart: Path | None) -> dict[str, Path]:
+    """The files of `--with`, and of options that each name one output."""
+    files = {name: path for name, path in apart.items() if path is not None}
+    for assignment in assignments or ():
+        name, _, file = assignment.partition("=")
+        if not file or name in files:
+            raise ValueError(f"--with takes each output once, as in scales=FILE, not {assignment!r}")
+        files[name] = Path(file).expanduser()
+    return files
+
+
 def say(*lines: object) -> None:
     print(printable("\n".join(map(str, lines))))
 
 
 def as_json(plain: Any) -> str:
     return json.dumps(plain, indent=1, allow_nan=False)
-
-
-def check_destination(path: Path | None, *inputs: Path | None) -> None:
-    """Refuses, before any work, a file that cannot be written or that would take the place of an input."""
-    if path is None:
-        return
-    if not path.absolute().parent.is_dir():
-        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
-    if path.exists() and any(other and other.exists() and os.path.samefile(path, other) for other in inputs):
-        raise ValueError(f"cannot write {path}: it is one of the inputs")
 
 
 def write_file(path: Path, content: bytes) -> None:

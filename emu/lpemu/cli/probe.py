@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from lpemu.cli.options import check_destination
 from lpemu.cli.terminal import EXIT_CODES, printable
+from lpemu.files.stored import check_destination
 
 if TYPE_CHECKING:
-    from lpemu.probe.capture import Capture
+    from lpemu.probing.capture import Capture
     from lpemu.targets.target_file import Finding
 
 app = typer.Typer()
 
 
 def _report(finding: "Finding") -> None:
-    from lpemu.probe.fit import summary
+    from lpemu.probing.fit import summary
 
     print(printable(f"{finding.subject}: {summary(finding)}\n  {finding.model}"), flush=True)
 
 
 def _fit(capture: "Capture", capture_path: Path, output: Path) -> int:
-    from lpemu.probe.assemble import fit_capture
+    from lpemu.probing.assemble import fit_capture
     from lpemu.targets.target_file import save_target
 
     device = capture.device
@@ -76,7 +76,7 @@ def probe(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing capture.")] = False,
 ) -> int:
     """Measure a GPU's matrix unit, exp2 and fp8 conversions. Exits with 1 if no model fits one of them."""
-    from lpemu.probe.capture import load_capture, save_capture
+    from lpemu.probing.capture import load_capture, save_capture
 
     if fit is not None:
         if backend or arch or instructions or formats or capture or capture_only or stepping:

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from lpemu.cli.terminal import print_table, printable
-from lpemu.pipelines.recipe import Recipe
-from lpemu.pipelines.recipe_text import recipe_as_toml
-from lpemu.pipelines.recipes import get_recipe, named_recipes
+from lpemu.core.recipe import Recipe
+from lpemu.core.recipe_text import recipe_as_toml
+from lpemu.core.recipes import get_recipe, named_recipes
 
 app = typer.Typer()
 

@@ -1,20 +1,15 @@
 """The last step of `lpemu golden`, for every kind of problem."""
 
-from pathlib import Path
-from typing import Any
-
 import numpy as np
 
 from lpemu.base import progress
 from lpemu.cli.options import say
+from lpemu.cli.terminal import print_table
+from lpemu.core.registry import kind_of
+from lpemu.core.verdict import EVIDENCE_NOTES
 from lpemu.files.golden import Golden, save
+from lpemu.files.request import Request
 from lpemu.formats.convert import to_float32
-from lpemu.pipelines.gemm.recipe import GemmRecipe
-from lpemu.pipelines.gemm.run import unit_for
-from lpemu.pipelines.recipes import RecipeLike
-from lpemu.targets.exp2 import exp2_of
-from lpemu.targets.record import Evidence, weakest
-from lpemu.verdict.verdict import EVIDENCE_NOTES
 
 _UNIT_NOTES = {
     "measured": "measured on silicon",
@@ -27,38 +22,27 @@ def summary(golden: Golden) -> list[str]:
     return [
         f"  problem   {golden.problem.kind}: {golden.problem.describe()}",
         *([f"  inputs    {golden.origin}"] if golden.origin else []),
-        f"  recipe    {golden.recipe} on {golden.recipe.target}",
+        *([f"  recipe    {golden.recipe} on {golden.recipe.target}"] if golden.recipe else []),
         f"  evidence  {_evidence(golden)}",
     ]
 
 
 def _evidence(golden: Golden) -> str:
-    if golden.evidence == "assumed" and (of_units := _evidence_of_units(golden)) != "assumed":
-        return f"assumed: the matrix unit is {_UNIT_NOTES[of_units]}, but {_unconfirmed(golden)}"
-    return EVIDENCE_NOTES.get(golden.evidence, golden.evidence)
+    emulation = kind_of(golden.problem).emulation
+    parts = emulation.parts(golden.problem, golden.recipe) if emulation else {}
+    if golden.evidence != "assumed" or (of_units := parts.get("matrix unit", "assumed")) == "assumed":
+        return EVIDENCE_NOTES.get(golden.evidence, golden.evidence)
+    unknown = [f"its {name} is not known" for name, evidence in parts.items() if evidence == "assumed"]
+    gap = unknown[0] if unknown else "nothing confirms that a kernel follows this recipe"
+    return f"assumed: the matrix unit is {_UNIT_NOTES[of_units]}, but {gap}"
 
 
-def _unconfirmed(golden: Golden) -> str:
-    if golden.problem.kind == "attention" and exp2_of(golden.recipe.target).evidence == "assumed":
-        return "its exp2 is not known"
-    return "nothing confirms that a kernel follows this recipe"
-
-
-def _evidence_of_units(golden: Golden) -> Evidence:
-    """What backs the matrix instructions that the case runs on."""
-    problem, recipe = golden.problem, golden.recipe
-    if isinstance(recipe, GemmRecipe):
-        return unit_for(problem, recipe)[0].evidence
-    if problem.kind != "attention":
-        return "assumed"
-    formats = {format.name for format in problem.formats}
-    usable = [unit.evidence for unit in recipe.target.units if formats & set(unit.formats)]
-    return weakest(usable or ["assumed"])
-
-
-def save_and_report(path: Path, problem: Any, recipe: RecipeLike, origin: str = "") -> None:
-    golden = save(path, problem, recipe, origin=origin)
-    say(f"wrote {path} ({path.stat().st_size:,} bytes)", *summary(golden))
+def save_and_report(request: Request) -> None:
+    path = request.path
+    golden = save(path, request.problem, request.recipe, origin=request.origin)
+    say(f"wrote {path} ({path.stat().st_size:,} bytes)", *summary(golden), *request.lines)
+    if request.table:
+        print_table(list(map(str, request.table[0])), request.table[1:])
     values = to_float32(golden.out)
     if broken := values.size - np.count_nonzero(np.isfinite(values)):
         progress.note(f"{broken:,} of the {values.size:,} expected outputs are Inf or NaN")

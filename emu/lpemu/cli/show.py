@@ -6,18 +6,19 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+import lpemu as lp
 from lpemu.base.records import to_plain
 from lpemu.cli import options as shared
 from lpemu.cli.options import as_json, run_fault_files, say
 from lpemu.cli.saving import summary
 from lpemu.cli.terminal import print_table
-from lpemu.faults.coverage import coverage
-from lpemu.files.golden import VERSION, Golden, load
+from lpemu.core.verdict import json_safe
+from lpemu.files.golden import Golden, load
 from lpemu.files.safetensors_file import tag_for
 from lpemu.formats.arrays import Array
+from lpemu.judge.check import check
+from lpemu.judge.faults.coverage import coverage
 from lpemu.native.float_mode import ieee_mode
-from lpemu.verdict.check import check
-from lpemu.verdict.verdict import json_safe
 
 app = typer.Typer()
 
@@ -43,11 +44,11 @@ def show(
     plain, tensors = case.contents
     described = {name: _described(array) for name, array in tensors.items()}
     rows = [] if brief else coverage(case.problem, case.recipe)
-    verdict = None if brief else check(case.problem, case.out, case.recipe)
+    verdict = None if brief else check(case.problem, case.expected, case.recipe)
     blind = None if verdict is None else verdict.status == "blind"
     if json:
         facts = {
-            "version": VERSION,
+            "version": case.version,
             "kind": case.problem.kind,
             "evidence": case.evidence,
             "origin": case.origin,
@@ -59,8 +60,8 @@ def show(
             "faults": None if brief else [row._asdict() for row in rows],
         }
         return say(as_json(json_safe(facts)))
-    confirmed = [f"  confirmed {case.recipe.confirmed}"] if case.recipe.confirmed else []
-    say(f"{golden}: format version {VERSION}, checksum intact", *summary(case), *confirmed)
+    confirmed = [f"  confirmed {case.recipe.confirmed}"] if case.recipe and case.recipe.confirmed else []
+    say(f"{golden}: format version {case.version}, checksum intact", *summary(case), *confirmed)
     say(f"  digest    {case.digest()}", "")
     print_table(
         ("tensor", "dtype", "shape", "least", "greatest"),
@@ -86,10 +87,10 @@ def _described(array: Array) -> dict[str, Any]:
 
 
 def _show_trace(case: Golden, place: str, json: bool) -> None:
-    from lpemu.pipelines.attention.trace import trace
-
     if json:
         raise ValueError("--trace prints text; for its numbers, call lp.trace")
     if not re.fullmatch(r" *\d+( *, *\d+){0,2} *", place):
         raise ValueError(f"--trace must be ROW, ROW,HEAD or ROW,HEAD,BATCH, not {place!r}")
-    say(trace(case.problem, case.recipe, *map(int, place.split(","))))
+    if case.recipe is None:
+        raise ValueError(f"--trace follows a row of attention, not of {case.problem.kind}")
+    say(lp.trace(case.problem, case.recipe, *map(int, place.split(","))))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from lpemu.base.progress import Listener
 
-BAD_INPUT = 2
+BAD_INPUT, INTERNAL_ERROR = 2, 4
 EXIT_CODES = {"pass": 0, "fail": 1, "blind": 3}
 
 _QUIET_SECONDS = 1.0

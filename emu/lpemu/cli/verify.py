@@ -10,9 +10,9 @@ import typer
 from lpemu.base import progress
 from lpemu.cli.options import say
 from lpemu.cli.terminal import EXIT_CODES
+from lpemu.core.compute import emulate
 from lpemu.files.golden import Golden, load
 from lpemu.formats.arrays import codes_of
-from lpemu.pipelines.emulate import emulate
 from lpemu.suites.manifest import read_manifest
 
 app = typer.Typer()
@@ -55,9 +55,8 @@ def _suite_holds(path: Path) -> bool:
 
 def _differences(golden: Golden) -> Iterator[str]:
     result = emulate(golden.problem, golden.recipe)
-    for name, stored, fresh in (("out", golden.out, result.out), ("lse", golden.lse, result.lse)):
-        if stored is None or fresh is None:
-            continue
+    for name, stored in golden.expected.outputs.items():
+        fresh = result[name]
         different = codes_of(stored) != codes_of(fresh)
         if different.any():
             first = tuple(int(n) for n in np.unravel_index(different.argmax(), different.shape))

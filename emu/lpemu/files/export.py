@@ -13,6 +13,7 @@ import numpy as np
 from lpemu.base.atomic import replacing
 from lpemu.base.checks import look_up
 from lpemu.base.records import to_plain
+from lpemu.core.registry import kind_of
 from lpemu.files.golden import Golden
 from lpemu.files.stored import PathLike
 from lpemu.formats.arrays import Array, codes_of, format_of
@@ -36,8 +37,9 @@ def export(
     A tensor in `column_major` has its rows and columns swapped. `formats` stores a tensor in another format
     that holds all its values. Only files of an earlier export are replaced.
     """
-    plain, stored = golden.contents
-    tensors = {name: (stored[name], format) for name, format in _format_names(plain, stored)}
+    kind, (plain, stored) = kind_of(golden.problem), golden.contents
+    fields = _flattened(plain["problem"] | plain["expected"])
+    tensors = {name: (stored[name], format) for name, format in _format_names(fields, stored)}
     for name, format in (formats or {}).items():
         tensors[name] = _converted(name, look_up("tensor", name, tensors)[0], format)
     swapped = set(column_major)
@@ -45,11 +47,7 @@ def export(
         array, format = look_up("tensor", name, tensors)
         if array.ndim < 2:
             raise ValueError(f"{name} has shape {array.shape}, so it has no columns")
-        layout = getattr(golden.problem, "out_layout" if name == "out" else "layout", "")
-        tensors[name] = (
-            array.swapaxes(1 if layout == "bshd" and array.ndim == 4 and name != "bias" else -2, -1),
-            format,
-        )
+        tensors[name] = array.swapaxes(kind.row_axis(golden.problem, name, array.ndim), -1), format
 
     files: dict[str, bytes | memoryview] = {}
     entries = {}
@@ -67,9 +65,7 @@ def export(
             "bytes": data.nbytes,
             "sha256": hashlib.sha256(data).hexdigest(),
         }
-    problem = dict(plain["problem"])
-    if hasattr(golden.problem, "softmax_scale"):
-        problem["softmax_scale"] = golden.problem.softmax_scale
+    problem = plain["problem"] | {name: getattr(golden.problem, name) for name in kind.derived}
     manifest = {
         _MARK: _VERSION,
         "kind": golden.problem.kind,
@@ -84,8 +80,18 @@ def export(
     return manifest
 
 
-def _format_names(plain: dict[str, Any], tensors: dict[str, Array]) -> Iterator[tuple[str, Any]]:
-    for field in (plain["problem"] | plain["expected"]).values():
+def _flattened(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With the fields of nested records under dotted names."""
+    flat = {}
+    for name, x in fields.items():
+        is_nested = isinstance(x, dict) and "record" in x
+        flat[prefix + name] = x["record"] if is_nested else x
+        flat |= _flattened(x["fields"], f"{prefix}{name}.") if is_nested else {}
+    return flat
+
+
+def _format_names(fields: dict[str, Any], tensors: dict[str, Array]) -> Iterator[tuple[str, Any]]:
+    for field in fields.values():
         for tensor, format in (("tensor", "format"), ("scales", "scale_format")):
             if isinstance(field, dict) and tensor in field:
                 given = field[format] or tensors[field[tensor]].dtype.name
@@ -114,7 +120,7 @@ def _plain_lines(manifest: dict[str, Any]) -> Iterator[str]:
         yield " ".join(
             map(str, ["tensor", name, entry["file"], entry["format"], entry["pitch"], *entry["shape"]])
         )
-    for name, value in manifest["problem"].items():
+    for name, value in _flattened(manifest["problem"]).items():
         parts = (
             {f"{name}.{key}": item for key, item in value.items()}
             if isinstance(value, dict)

@@ -6,24 +6,51 @@ from typing import Any, get_args
 
 import numpy as np
 
+from lpemu.base.checks import look_up
 from lpemu.base.records import field_types, from_plain, to_plain
+from lpemu.core.kind import Kind
+from lpemu.core.problem import Problem
+from lpemu.core.registry import kind_of
 from lpemu.formats.arrays import Array, codes_of, dtype_of, format_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import checked_codes
 from lpemu.formats.record import DTYPE_NAMES, E4M3FN, FORMATS, UE4M3, Format, get_format
 
 
-def store_fields(problem: Any, tensors: dict[str, Array]) -> dict[str, Any]:
+def store_fields(problem: Problem, tensors: dict[str, Array]) -> dict[str, Any]:
     """Plain data for each field. Arrays are added to `tensors`, under the field's name."""
-    names = [field.name for field in dataclasses.fields(problem) if field.init]
-    return {name: store(name, getattr(problem, name), tensors) for name in names}
+    return _stored_record(problem, tensors, kind_of(problem).records)
 
 
-def restore_fields(problem_type: type, plain: Mapping[str, Any], tensors: Mapping[str, Array]) -> Any:
-    hints = field_types(problem_type)
+def restore_fields(kind: Kind[Any, Any], plain: Mapping[str, Any], tensors: Mapping[str, Array]) -> Any:
+    return _restored_record(
+        kind.problem, plain, tensors, {record.__name__: record for record in kind.records}
+    )
+
+
+def _stored_record(record: Any, tensors: dict[str, Array], records: tuple[type, ...]) -> dict[str, Any]:
+    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}
+    return {
+        name: {"record": type(x).__name__, "fields": _stored_record(x, tensors, records)}
+        if isinstance(x, records)
+        else store(name, getattr(x, "stored_as", x), tensors)
+        for name, x in values.items()
+    }
+
+
+def _restored_record(
+    record: type, plain: Mapping[str, Any], tensors: Mapping[str, Array], records: Mapping[str, type]
+) -> Any:
+    hints = field_types(record)
     for name in plain.keys() - hints:
         raise ValueError(f"unknown field of the problem {name!r}")
-    return problem_type(**{name: restore(name, value, tensors, hints[name]) for name, value in plain.items()})
+    values = {
+        name: _restored_record(look_up("record", x["record"], records), x["fields"], tensors, records)
+        if isinstance(x, dict) and "record" in x
+        else restore(name, x, tensors, hints[name])
+        for name, x in plain.items()
+    }
+    return record(**values)
 
 
 def store(name: str, value: Any, tensors: dict[str, Array]) -> Any:

@@ -16,18 +16,19 @@ from typing import Any
 import numpy as np
 
 from lpemu.base.atomic import replacing
-from lpemu.base.checks import unknown
-from lpemu.base.kinds import KINDS, kind_of, module_for
-from lpemu.base.records import to_plain
+from lpemu.base.records import from_plain, to_plain
+from lpemu.core.compute import emulate
+from lpemu.core.problem import Problem
+from lpemu.core.recipe import Recipe
+from lpemu.core.recipes import RecipeLike, recipe_for
+from lpemu.core.registry import get_kind
+from lpemu.core.result import Result
 from lpemu.files.fields import restore, restore_fields, store, store_fields
 from lpemu.files.safetensors_file import Header, from_payload, payload, read_header, serialize, tag_for
 from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array
-from lpemu.pipelines.emulate import emulate
-from lpemu.pipelines.recipe import Recipe
-from lpemu.pipelines.recipes import RecipeLike, recipe_for, recipe_from_plain
 
-VERSION = 1
+VERSION = 2
 # The checksum is the header's first value, so that its 64 digits always lie here.
 _CHECKSUM = slice(41, 105)
 _BLANK = "0" * 64
@@ -36,26 +37,34 @@ _BLANK = "0" * 64
 @dataclass(frozen=True, eq=False, repr=False)
 class Golden:
     problem: Any
-    # Resolved for this problem, with the whole target inside it.
-    recipe: Recipe
-    out: Array
-    lse: Array | None
-    # What backs the expected bits: "measured", "simulator", "published" or "assumed".
+    # Resolved for this problem, with the whole target inside it. None for a kind that has no recipes.
+    recipe: Recipe | None
+    expected: Result
+    # What backs the expected bits: "measured", "simulator", "published", "assumed" or "defined".
     evidence: str
     # How the inputs were made, in its maker's words.
     origin: str = ""
+    # Of the file that it was read from.
+    version: int = VERSION
 
     def __repr__(self) -> str:
-        return (
-            f"Golden({self.problem.kind}: {self.problem.describe()}; {self.recipe}, evidence {self.evidence})"
-        )
+        recipe = f"{self.recipe}, " if self.recipe else ""
+        return f"Golden({self.problem.kind}: {self.problem.describe()}; {recipe}evidence {self.evidence})"
+
+    @property
+    def out(self) -> Array:
+        return self.expected.out
+
+    @property
+    def lse(self) -> Array | None:
+        return self.expected.lse
 
     @functools.cached_property
     def contents(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """The problem and the expected outputs as plain data, and the tensors that it names."""
         tensors: dict[str, Array] = {}
         problem = store_fields(self.problem, tensors)
-        expected = {name: store(name, getattr(self, name), tensors) for name in ("out", "lse")}
+        expected = {name: store(name, x, tensors) for name, x in self.expected.outputs.items()}
         return {"problem": problem, "expected": expected}, tensors
 
     def digest(self) -> str:
@@ -68,7 +77,7 @@ class Golden:
         metadata = {
             "lpemu.sha256": _BLANK,
             "lpemu.version": str(VERSION),
-            "lpemu.kind": kind_of(self.problem),
+            "lpemu.kind": self.problem.kind,
             "lpemu.evidence": self.evidence,
             "lpemu.origin": self.origin,
             "lpemu.problem": canonical_json(plain["problem"]),
@@ -80,15 +89,15 @@ class Golden:
         return [header.replace(_BLANK.encode(), _sha256([header, *body]).encode(), 1), *body]
 
 
-def make_golden(problem: Any, recipe: RecipeLike, origin: str = "") -> Golden:
+def make_golden(problem: Problem, recipe: RecipeLike | None = None, origin: str = "") -> Golden:
     if not isinstance(origin, str):
         raise TypeError(f"origin must be text, not {type(origin).__name__}")
-    resolved = recipe_for(problem, recipe)
+    resolved = None if recipe is None else recipe_for(problem, recipe)
     result = emulate(problem, resolved)
-    return Golden(problem, resolved, result.out, result.lse, result.evidence or "assumed", origin)
+    return Golden(problem, resolved, Result.of(result.outputs), result.evidence or "assumed", origin)
 
 
-def save(path: PathLike, problem: Any, recipe: RecipeLike, *, origin: str = "") -> Golden:
+def save(path: PathLike, problem: Problem, recipe: RecipeLike | None = None, *, origin: str = "") -> Golden:
     """Emulate the problem and write its golden file. `path` is replaced whole, or not at all."""
     # Opening comes first, so that a path which cannot be written is refused before the work.
     with replacing(path) as stream:
@@ -142,7 +151,7 @@ def _load(path: Path) -> Golden:
     if found.encode() != data[_CHECKSUM].tobytes():
         raise ValueError("it was altered after it was written: its checksum does not match; write it again")
     version = header.metadata.get("lpemu.version")
-    if version != str(VERSION):
+    if version not in [str(known) for known in range(1, VERSION + 1)]:
         raise ValueError(
             f"it has format version {version}, and this release reads up to {VERSION}; upgrade lpemu"
         )
@@ -156,13 +165,16 @@ def _load(path: Path) -> Golden:
 def _restored(header: Header, data: Array) -> Golden:
     metadata = {key.removeprefix("lpemu."): value for key, value in header.metadata.items()}
     tensors = {name: from_payload(data[x.start : x.stop], x) for name, x in header.entries.items()}
-    kind, expected = metadata["kind"], json.loads(metadata["expected"])
-    if kind not in KINDS:
-        raise unknown("kind of problem", kind, KINDS)
-    problem_type = getattr(module_for("problems", kind), kind.title())
-    problem = restore_fields(problem_type, json.loads(metadata["problem"]), tensors)
-    recipe = recipe_from_plain(json.loads(metadata["recipe"]))
-    out, lse = (restore(name, expected[name], tensors) for name in ("out", "lse"))
-    if out.shape != tuple(problem.out_shape):
-        raise ValueError(f"its output has shape {out.shape}, but its problem gives {problem.out_shape}")
-    return Golden(problem, recipe, out, lse, metadata["evidence"], metadata["origin"])
+    kind, expected = get_kind(metadata["kind"]), json.loads(metadata["expected"])
+    problem = restore_fields(kind, json.loads(metadata["problem"]), tensors)
+    recipe, version = None, int(metadata["version"])
+    if kind.emulation is not None:
+        fields = kind.emulation.migrated(json.loads(metadata["recipe"]), version)
+        recipe = from_plain(kind.emulation.resolved_type, fields, "recipe")
+    outputs = {name: restore(name, expected[name], tensors) for name in problem.outputs}
+    for name, output in problem.outputs.items():
+        if outputs[name].shape != output.shape:
+            raise ValueError(
+                f"its {name} has shape {outputs[name].shape}, but its problem gives {output.shape}"
+            )
+    return Golden(problem, recipe, Result.of(outputs), metadata["evidence"], metadata["origin"], version)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lpemu.files.forms import choose, form_of, list_tensors, named_like, reading
+from lpemu.files.forms import choose, form_of, list_tensors, reading
 from lpemu.files.headerless import (
     FULL_DIGITS,
     half_last_digit,
@@ -24,7 +24,6 @@ from lpemu.formats.record import DTYPE_NAMES, Format, FormatLike, get_format
 from lpemu.native.float_mode import ieee_mode
 
 OUT_NAMES = ("out", "o", "output")
-LSE_NAMES = ("lse", "softmax_lse", "logsumexp", "lse_out", "out_lse")
 # Six digits tell apart the values of any format with no more mantissa bits than this.
 _MOST_BITS_IN_SIX_DIGITS = 15
 
@@ -74,13 +73,19 @@ def read_output(
         untyped = array.dtype.kind in "iu"
         if untyped or (stated is not None and array.itemsize == stated.code_bytes):
             array = from_codes(codes_of(array), stated or format)
-        return Reading(_in_format(array, format, usual_names == LSE_NAMES), untyped and stated is None)
+        return Reading(_in_format(array, format, usual_names[0]), untyped and stated is None)
 
 
-def lse_beside(path: PathLike) -> str | None:
-    """The name of the LSE in a file that holds it next to an output."""
-    tensors = tensor_names(path)
-    return next(iter(named_like(tensors, LSE_NAMES)), None) if len(tensors) > 1 else None
+def read_bits(path: PathLike, like: Array, tensor: str | None) -> Array:
+    """An output whose bits are only moved, so that its type in the file does not count."""
+    with reading(path := regular_file(path)):
+        if form_of(path) == "text":
+            raise ValueError("it is text, which does not hold bits; write raw bytes or .npy")
+        tensors = list_tensors(path)
+        array = np.fromfile(path, np.uint8) if tensors is None else choose(tensors, tensor, OUT_NAMES).read()
+        if array.nbytes != like.nbytes:
+            raise ValueError(f"it holds {array.nbytes:,} bytes, but {like.nbytes:,} are expected")
+        return np.frombuffer(array.tobytes(), like.dtype).reshape(like.shape)
 
 
 def tensor_names(path: PathLike) -> list[str]:
@@ -151,7 +156,7 @@ def _same_order(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     return math.prod(first) == math.prod(second) and (cuts <= others or others <= cuts)
 
 
-def _in_format(array: Array, format: Format, is_lse: bool) -> Array:
+def _in_format(array: Array, format: Format, name: str) -> Array:
     if array.dtype == dtype_of(format):
         return array
     if array.dtype != np.float64 and (found := format_of(array)).bits <= format.bits:
@@ -164,7 +169,7 @@ def _in_format(array: Array, format: Format, is_lse: bool) -> Array:
         raise ValueError(
             f"it holds {found}, but {format} is expected"
             + (", and the same byte differs by a factor of 2 between them" if siblings else "")
-            + ("; an LSE is always fp32" if is_lse else advice)
+            + (advice if name == OUT_NAMES[0] else f"; {name} is always {format} here")
         )
     return _narrowed(array if array.dtype == np.float64 else to_float32(array), format, 0.0)
 

@@ -42,3 +42,13 @@ def claimed_shape(shape: object, what: str) -> tuple[int, ...]:
     if len(shape) > _MOST_AXES or math.prod(filter(None, shape)) > MOST_ELEMENTS:
         raise ValueError(f"{what} claims the shape {str(list(shape))[:80]}; at most 2^32 elements are read")
     return tuple(shape)
+
+
+def check_destination(path: Path | None, *inputs: Path | None) -> None:
+    """Refuses, before any work, a file that cannot be written or that would take the place of an input."""
+    if path is None:
+        return
+    if not path.absolute().parent.is_dir():
+        raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path.exists() and any(other and other.exists() and os.path.samefile(path, other) for other in inputs):
+        raise ValueError(f"cannot write {path}: it is one of the inputs")

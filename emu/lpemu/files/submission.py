@@ -1,23 +1,23 @@
 """What a kernel handed in for a golden file, and the verdict on it."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lpemu.core.outputs import differing
+from lpemu.core.verdict import Verdict
 from lpemu.files.export import is_expected_output
+from lpemu.files.forms import named_like
 from lpemu.files.golden import Golden, is_golden
-from lpemu.files.outputs import LSE_NAMES, lse_beside, read_output, tensor_names
+from lpemu.files.outputs import OUT_NAMES, read_bits, read_output, tensor_names
 from lpemu.files.stored import PathLike
 from lpemu.formats.arrays import Array, dtype_of
 from lpemu.formats.convert import to_float32
-from lpemu.formats.record import FP32
+from lpemu.judge.check import check
+from lpemu.judge.shortcuts import allowed_shortcuts
+from lpemu.judge.statistical import Judge
 from lpemu.native.float_mode import ieee_mode
-from lpemu.verdict.check import check
-from lpemu.verdict.judge import Judge
-from lpemu.verdict.outputs import differing
-from lpemu.verdict.shortcuts import allowed_shortcuts
-from lpemu.verdict.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,8 @@ class CheckOptions:
 
 
 class Submission(NamedTuple):
-    out: Array
-    lse: Array | None
-    # Whether `out` came from text with too few digits to hold every bit.
+    outputs: dict[str, Array]
+    # Whether the main output came from text with too few digits to hold every bit.
     coarse: bool
     # What the reader must be told, and what may account for a failure.
     notes: tuple[str, ...]
@@ -60,10 +59,10 @@ class Submission(NamedTuple):
 
 
 def read_submission(
-    golden: Golden, path: PathLike, lse_path: PathLike | None, options: CheckOptions
+    golden: Golden, path: PathLike, others: Mapping[str, PathLike | None], options: CheckOptions
 ) -> Submission:
-    """An LSE that lies beside the output in one file is judged too, unless `lse_path` gives another."""
-    for given in filter(None, (path, lse_path)):
+    """Further outputs are taken from their own files in `others`, or else from beside the main one."""
+    for given in filter(None, (path, *others.values())):
         if is_expected_output(given):
             raise ValueError(
                 f"{given} is the expected output that `lpemu export` wrote, not a kernel's; "
@@ -72,9 +71,14 @@ def read_submission(
         if is_golden(given) and options.tensor is None:
             raise ValueError(
                 f"{given} is a golden file, whose output no kernel made; give the kernel's output "
-                "(or, to judge this file's own output on purpose, --tensor out)"
+                f"(or, to judge this file's own output on purpose, --tensor {golden.expected.name})"
             )
-    format = golden.problem.out_format
+    (name, main), *rest = golden.problem.outputs.items()
+    for stray in {name for name, given in others.items() if given} - dict(rest).keys():
+        raise ValueError(f"{stray} is given, but a {golden.problem.kind} problem has none")
+    if main.number_format is None:
+        return Submission({name: read_bits(path, golden.out, options.tensor)}, False, (), ())
+    format = main.format
     out = read_output(
         path,
         golden.out.shape,
@@ -85,8 +89,9 @@ def read_submission(
         big_endian=options.big_endian,
         exact=options.exact,
         near=golden.out,
+        usual_names=(name, *main.aliases) if main.aliases else OUT_NAMES,
     )
-    notes, hints, lse = [], [], None
+    notes, hints, outputs = [], [], {name: out.values}
     if out.digits is not None:
         notes.append(
             f"The output has {out.digits} significant digits, so its last {format} bits were not compared."
@@ -98,22 +103,24 @@ def read_submission(
         hints.append(
             f"The file does not name its format, and was read as {format}. Rule out a mix-up ({twin})."
         )
-    if golden.lse is None and lse_path is not None:
-        raise ValueError(f"an LSE is given, but a {golden.problem.kind} problem has none")
-    if golden.lse is not None and (lse_path is not None or lse_beside(path)):
-        lse = read_output(
-            lse_path or path,
-            golden.lse.shape,
-            FP32,
-            big_endian=options.big_endian,
-            near=golden.lse,
-            usual_names=LSE_NAMES,
-        ).values
-    if golden.lse is not None and lse is None and len(tensor_names(path)) > 1:
-        notes.append(
-            f"Only the output was judged: the file has no tensor named {' or '.join(LSE_NAMES[:3])}."
-        )
-    return Submission(out.values, lse, out.digits is not None, tuple(notes), tuple(hints))
+    for name, output in rest:
+        names, beside = (name, *output.aliases), tensor_names(path)
+        if others.get(name) or (len(beside) > 1 and named_like(beside, names)):
+            outputs[name] = read_output(
+                others.get(name) or path,
+                output.shape,
+                output.format,
+                big_endian=options.big_endian,
+                near=golden.expected[name],
+                usual_names=names,
+            ).values
+        elif not output.optional:
+            raise ValueError(f"{path} has no tensor named {name}; put it there, or give --with {name}=FILE")
+        elif len(beside) > 1:
+            notes.append(
+                f"Only the output was judged: the file has no tensor named {' or '.join(names[:3])}."
+            )
+    return Submission(outputs, out.digits is not None, tuple(notes), tuple(hints))
 
 
 @ieee_mode
@@ -121,8 +128,10 @@ def judge_submission(
     golden: Golden, given: Submission, options: CheckOptions
 ) -> tuple[Verdict, tuple[str, ...]]:
     """The verdict, and remarks to show with it. Bits are compared with those in the golden file."""
-    if options.criteria != "derived" or not options.use_recipe:
-        verdict = check(golden.problem, given.out, None, given.lse, options.allow, criteria=options.criteria)
+    if options.criteria != "derived" or not options.use_recipe or golden.recipe is None:
+        verdict = check(
+            golden.problem, given.outputs, allow=options.allow, exact=options.exact, criteria=options.criteria
+        )
         return verdict, given.remarks(verdict)
     judge = Judge(golden.problem, golden.recipe)
     stored = judge.arranged(to_float32(golden.out))
@@ -132,5 +141,5 @@ def judge_submission(
         stale = (
             "This release gives other bits than the golden file holds; see `lpemu verify`, and write it again.",
         )
-    verdict = given.qualified(judge.verdict(given.out, given.lse, options.exact, frozenset(options.allow)))
+    verdict = given.qualified(judge.verdict(given.outputs, options.exact, frozenset(options.allow)))
     return verdict, given.remarks(verdict) + stale

@@ -13,6 +13,8 @@ from lpemu.formats.packing import unpack
 from lpemu.formats.record import E2M1
 
 _DEEPEST_NESTING = 4
+# torch's version compares as a version, not as text.
+_FIRST_SAFE_TORCH = "2.10"
 
 
 def list_torch(path: Path) -> dict[str, Stored]:
@@ -20,6 +22,11 @@ def list_torch(path: Path) -> dict[str, Stored]:
         import torch
     except ImportError:
         raise ValueError("a .pt file needs torch; install it, or save the tensor as safetensors") from None
+    if torch.__version__ < _FIRST_SAFE_TORCH:
+        raise ValueError(
+            f"torch {torch.__version__} can run code from a .pt file even when it loads weights alone; "
+            f"upgrade to {_FIRST_SAFE_TORCH}, or save the tensor as safetensors"
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from lpemu.base.checks import unknown, whole_number
 from lpemu.formats.arrays import Array, as_array, checked_axis
 from lpemu.formats.convert import (
-    KERNELS,
+    ROUTINES,
     WORK_PER_VALUE,
     checked_codes,
     checked_encoder,
@@ -19,7 +19,7 @@ from lpemu.formats.convert import (
     encode,
     fits_float32,
     item_count,
-    kernel_input,
+    routine_input,
     run_encoder,
     source_of,
     words_for,
@@ -27,12 +27,12 @@ from lpemu.formats.convert import (
 from lpemu.formats.jobs import PeakJob, Source
 from lpemu.formats.record import FP32, Format, FormatLike, Rounding, get_format
 from lpemu.native.float_mode import ieee_mode
-from lpemu.native.kernel import Kernel
+from lpemu.native.routine import Routine
 
 Rule: TypeAlias = Literal["floor", "ceil", "rceil", "even", "nearest"]
 RULES: tuple[Rule, ...] = get_args(Rule)
 
-_FIND_PEAKS = Kernel(KERNELS, "find_peaks")
+_FIND_PEAKS = Routine(ROUTINES, "find_peaks")
 _FLOAT64_FRACTION_BITS = 52
 # With a float32 tensor scale, more mantissa bits than this in the element and its block scale together
 # would make float64 products inexact, and float64 quotients round twice.
@@ -137,7 +137,7 @@ def quantize(
     which moves some ties. Without `subnormal_scales` the smallest scale is the smallest normal one.
     """
     format, scale_format = get_format(format), get_format(scale_format, "scale_format")
-    values = kernel_input(as_array(x))
+    values = routine_input(as_array(x))
     block, axis = whole_number("block", block, 1), checked_axis(axis, values, "x")
     if rule is None:
         rule = "nearest" if scale_format.mantissa_bits else "floor"

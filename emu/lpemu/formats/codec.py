@@ -1,4 +1,4 @@
-"""A format's constants in the form that kernels take, so that one compiled kernel serves every format."""
+"""A format's constants in the form that routines take, so that one compiled routine serves every format."""
 
 import functools
 from typing import NamedTuple

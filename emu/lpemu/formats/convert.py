@@ -12,16 +12,16 @@ from lpemu.formats.codec import ROUNDINGS, STOCHASTIC, codec_for
 from lpemu.formats.jobs import EncodeJob, Encoder, LookUpJob, Source, encoder_for
 from lpemu.formats.record import BF16, DTYPE_NAMES, FP16, FP32, Format, FormatLike, Rounding, get_format
 from lpemu.native.float_mode import ieee_mode
-from lpemu.native.kernel import Kernel
+from lpemu.native.routine import Routine
 
-KERNELS = "lpemu.formats.convert_kernel"
-_ENCODE_NARROW, _ENCODE_WIDE = Kernel(KERNELS, "encode_narrow"), Kernel(KERNELS, "encode_wide")
-_LOOK_UP = Kernel(KERNELS, "look_up")
+ROUTINES = "lpemu.formats.convert_routine"
+_ENCODE_NARROW, _ENCODE_WIDE = Routine(ROUTINES, "encode_narrow"), Routine(ROUTINES, "encode_wide")
+_LOOK_UP = Routine(ROUTINES, "look_up")
 
 # The cost of converting one value, in the multiply-adds by which work is shared out.
 WORK_PER_VALUE = 20
 _VALUES_PER_ITEM = 4096
-# Up to this size numpy's own look-up is done before a kernel has started.
+# Up to this size numpy's own look-up is done before a routine has started.
 _SMALL_LOOK_UP = 1 << 14
 _NO_WORDS = np.zeros(0, np.uint32)
 _HALF_CODECS = {dtype_of(format): codec_for(format) for format in (FP16, BF16)}
@@ -52,7 +52,7 @@ def encode(
     Stochastic rounding adds `word / 2**32` of a step to the magnitude and truncates. It takes one
     32-bit word for each value: `random_words`, broadcast to `x`, or words drawn from `seed`.
     """
-    format, values = get_format(format), kernel_input(as_array(x))
+    format, values = get_format(format), routine_input(as_array(x))
     encoder = checked_encoder(format, rounding, saturate)
     words = words_for(values.shape, rounding, seed, random_words)
     return run_encoder(source_of(values, values.size, 1, _VALUES_PER_ITEM), format, encoder, words)
@@ -140,7 +140,7 @@ def words_for(shape: tuple[int, ...], rounding: str, seed: int | None, random_wo
         ) from None
 
 
-def kernel_input(array: Array) -> Array:
+def routine_input(array: Array) -> Array:
     """The same numbers as contiguous fp16, bf16, float32 or float64."""
     if array.dtype not in _KERNEL_DTYPES:
         array = to_float32(array) if array.dtype in _NAMED_DTYPES else _widened(array)
@@ -176,7 +176,7 @@ def item_count(source: Source) -> int:
 
 
 def fits_float32(source: Source, encoder: Encoder) -> bool:
-    """Whether the kernel with 32-bit lanes can do this job."""
+    """Whether the routine with 32-bit lanes can do this job."""
     lowest = FP32.min_exponent
     return (
         source.value_bytes < 8

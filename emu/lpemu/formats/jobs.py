@@ -1,4 +1,4 @@
-"""The arguments of the conversion kernels."""
+"""The arguments of the conversion routines."""
 
 import functools
 from typing import NamedTuple
@@ -49,7 +49,7 @@ def encoder_for(format: Format, rounding: str, saturate: bool) -> Encoder:
 class Source(NamedTuple):
     """Values laid out as [outer, length, inner], with `length` cut into blocks.
 
-    A kernel's item is one block of one outer index, across all inner indices.
+    A routine's item is one block of one outer index, across all inner indices.
     """
 
     values: Bytes

@@ -1,4 +1,4 @@
-"""Decoding and rounding of register blocks, for the kernels of matrix units and pipelines."""
+"""Decoding and rounding of register blocks, for the routines of matrix units and pipelines."""
 
 import math
 

@@ -152,7 +152,7 @@ def get_format(format: FormatLike, what: str = "format") -> Format:
         elements, scales = _BLOCK_SCHEMES[format.lower()]
         raise ValueError(
             f"{what} {format!r} is {elements} with block scales; give --format {elements} --scales {scales} "
-            f"(--quantize for your own inputs{', --descales for attention' * (scales == 'mx')}), or use lp.quantize"
+            f"(--quantize for your own inputs), or use lp.quantize"
         )
     return (
         ALIASES[format] if isinstance(format, str) and format in ALIASES else look_up(what, format, FORMATS)

@@ -14,7 +14,7 @@ from lpemu.formats.record import E8M0, FormatLike, get_format
 from lpemu.kernels.runner import Output
 from lpemu.kernels.shipped import ShippedKernel
 
-_THREADS, _BLOCK = 128, 32
+_THREADS, BLOCK = 128, 32
 RULES = {"floor": 0, "rceil": 1}
 
 
@@ -25,7 +25,7 @@ def _float32(x: Any) -> Array:
     return values
 
 
-class ConvertKernel(ShippedKernel):
+class Converter(ShippedKernel):
     """Its recipe is nearest-even rounding, which saturates for formats of 8 bits or fewer.
 
     In fp4 and fp6, which have no NaN, a NaN becomes +0.
@@ -58,15 +58,15 @@ class ConvertKernel(ShippedKernel):
         if format.bits > 8:
             raise ValueError(f"format must have at most 8 bits to be an MX element, not {format}")
         *leading, length = values.shape
-        rows, blocks = math.prod(leading), -(-length // _BLOCK)
+        rows, blocks = math.prod(leading), -(-length // BLOCK)
         packed, scales = self._run(
             f"quantize_{self.spelling(format)}",
             rows * blocks,
             values,
-            Output((*leading, packed_size(blocks * _BLOCK, format)), np.uint8),
+            Output((*leading, packed_size(blocks * BLOCK, format)), np.uint8),
             Output((*leading, blocks), np.uint8),
             rows,
             length,
             look_up("rule", rule, RULES),
         )
-        return Quantized(unpack(packed, format, count=length), scales, format, E8M0, _BLOCK, -1)
+        return Quantized(unpack(packed, format, count=length), scales, format, E8M0, BLOCK, -1)

@@ -10,12 +10,12 @@ from lpemu.formats.arrays import Array
 from lpemu.formats.packing import pack
 from lpemu.formats.record import BF16, E2M1, E2M3, E3M2, E8M0, FP16, UE4M3, UE5M3, Format, get_format
 from lpemu.kernels import runner
-from lpemu.kernels.convert import ConvertKernel
+from lpemu.kernels.convert import Converter
 from lpemu.kernels.runner import Output
 from lpemu.kernels.shipped import ShippedKernel
-from lpemu.probe.capture import Capture, take_capture
-from lpemu.probe.experiment import Experiment, Tiles
-from lpemu.probe.recording import TileDevice
+from lpemu.probing.capture import Capture, take_capture
+from lpemu.probing.experiment import Experiment, Tiles
+from lpemu.probing.recording import TileDevice
 from lpemu.targets.target_file import Device
 
 _WARPGROUP = 128
@@ -89,10 +89,10 @@ class ProbeKernel(ShippedKernel):
         ]
 
     def encode(self, x: Array, format: Format) -> Array:
-        return ConvertKernel(self.arch.name, self.backend).encode(x, format)
+        return Converter(self.arch.name, self.backend).encode(x, format)
 
     def decode(self, codes: Array, format: Format) -> Array:
-        return ConvertKernel(self.arch.name, self.backend).decode(codes, format)
+        return Converter(self.arch.name, self.backend).decode(codes, format)
 
     def capture(
         self,

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class ShippedKernel:
     """One of the package's sources, for one GPU and back end. It is compiled when first needed."""
 
     source: ClassVar[str]
+    recipe: Any
 
     def __init__(
         self,
@@ -61,6 +62,14 @@ class ShippedKernel:
     def output_formats(self) -> tuple[Format, ...]:
         """In the order of OutputFormat in `hip/formats.h`."""
         return (FP32, BF16, FP16, self.arch.e4m3)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(format.name for format in self.output_formats)
+
+    def comparison(self) -> dict[str, Any]:
+        """A Fuzzer's arguments. Every bit must match, except on AMD GPUs, where no run has shown that it can."""
+        return {"recipe": self.recipe, "exact": self.backend != "amd", "exact_lse": self.backend != "amd"}
 
     def prepare(self) -> None:
         """Compile, and find the device. Raises `Unavailable` if a compiler or a GPU is missing."""

@@ -1,1 +1,1 @@
-"""Compiled code: register blocks for numba, the kernel cache, threads and the CPU's float mode."""
+"""Compiled code: register blocks for numba, the routine cache, threads and the CPU's float mode."""

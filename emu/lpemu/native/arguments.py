@@ -1,7 +1,7 @@
-"""A kernel's arguments: one NamedTuple, passed as a row of 64-bit words.
+"""A routine's arguments: one NamedTuple, passed as a row of 64-bit words.
 
-A field is an `int`, a `bool`, a `float` (float32 in the kernel), one of the array types below (a bare
-pointer in the kernel), or another such NamedTuple.
+A field is an `int`, a `bool`, a `float` (float32 in the routine), one of the array types below (a bare
+pointer in the routine), or another such NamedTuple.
 """
 
 import functools
@@ -19,7 +19,7 @@ I32s: TypeAlias = Annotated[Any, np.int32]
 I64s: TypeAlias = Annotated[Any, np.int64]
 F32s: TypeAlias = Annotated[Any, np.float32]
 F64s: TypeAlias = Annotated[Any, np.float64]
-# An array of any type, which the kernel sees as bytes.
+# An array of any type, which the routine sees as bytes.
 Bytes: TypeAlias = Annotated[Any, np.void]
 
 

@@ -1,7 +1,7 @@
 """The numba type of a register block: `rows` vectors of LANES values, with numpy's operators.
 
 LLVM's vectoriser neither fills 512-bit registers reliably nor keeps a tile of accumulators in them, so
-kernels say what they mean. Operators broadcast scalars and single rows. A scalar takes the block's
+routines say what they mean. Operators broadcast scalars and single rows. A scalar takes the block's
 element type, so `x * 2` stays float32; two blocks must have the same element type. Integer
 arithmetic wraps, and shift counts must lie below the element's width.
 """

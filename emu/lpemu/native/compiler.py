@@ -1,4 +1,4 @@
-"""Compiles kernels with numba. Only modules that define kernels import this one."""
+"""Compiles routines with numba. Only modules that define routines import this one."""
 
 import importlib
 import typing
@@ -30,7 +30,7 @@ _OPTIONS = {
 
 
 def compiled(function: F) -> F:
-    """Mark a function that kernels call. It is inlined, and cannot be called from Python."""
+    """Mark a function that routines call. It is inlined, and cannot be called from Python."""
     return typing.cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
@@ -54,7 +54,7 @@ def record_reader(record: Any) -> Any:
     return read
 
 
-def compile_kernel(module: str, function: str, constants: tuple[object, ...]) -> tuple[str, bytes]:
+def compile_routine(module: str, function: str, constants: tuple[object, ...]) -> tuple[str, bytes]:
     """The symbol and object code of `function(arguments, start, stop)`, or of `function(*constants)`."""
     source = getattr(importlib.import_module(module), function)
     if constants:
@@ -71,8 +71,8 @@ def compile_kernel(module: str, function: str, constants: tuple[object, ...]) ->
 
 
 @operation
-def call_kernel(_: Any, address: Any, arguments: Any, start: Any, stop: Any) -> Any:
-    """Call the kernel at `address`, so that one compiled loop can drive any matrix unit."""
+def call_routine(_: Any, address: Any, arguments: Any, start: Any, stop: Any) -> Any:
+    """Call the routine at `address`, so that one compiled loop can drive any matrix unit."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         leaves = list(_leaves(builder, arguments, values[1]))

@@ -1,4 +1,4 @@
-"""The kernel that reads and writes the CPU's floating-point control register."""
+"""The routine that reads and writes the CPU's floating-point control register."""
 
 import platform
 from typing import Any

@@ -1,4 +1,4 @@
-"""The CPU that kernels are compiled for. numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override it."""
+"""The CPU that routines are compiled for. numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override it."""
 
 import functools
 import os

@@ -1,15 +1,14 @@
-"""Loads a kernel's machine code, compiling it first if the cache lacks it.
+"""Loads a routine's machine code, compiling it first if the cache lacks it.
 
-Importing numba takes several times as long as a small check, so a cached kernel is loaded without it,
-and without importing the module that defines the kernel.
+Importing numba takes several times as long as a small check, so a cached routine is loaded without it,
+and without importing the module that defines the routine.
 """
 
 import ctypes
-import os
-import threading
 from typing import Any, NamedTuple
 
 from lpemu.base import progress
+from lpemu.base.exports import first_use
 from lpemu.native.cache import cache_key, read_cached, write_cached
 
 # numba's own convention: status = function(result*, exception*, arguments*, start, stop).
@@ -26,19 +25,16 @@ class MachineCode(NamedTuple):
         """Run with the GIL released."""
         unread = ctypes.create_string_buffer(_SLOT_BYTES)
         if self.function(unread, unread, words, start, stop):
-            raise RuntimeError("a compiled kernel raised an exception")
+            raise RuntimeError("a compiled routine raised an exception")
 
 
 _loaded: dict[tuple[object, ...], MachineCode] = {}
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def machine_code(module: str, function: str, constants: tuple[object, ...] = ()) -> MachineCode:
     name = (module, function, constants)
     if name not in _loaded:
-        with _lock:
+        with first_use:
             if name not in _loaded:
                 _loaded[name] = _link(_object_code(module, function, constants))
     return _loaded[name]
@@ -49,9 +45,17 @@ def _object_code(module: str, function: str, constants: tuple[object, ...]) -> b
     content = read_cached(key)
     if content is None:
         progress.note("compiling for this CPU; later runs reuse the result")
-        from lpemu.native.compiler import compile_kernel
+        from numba import config
 
-        symbol, code = compile_kernel(module, function, constants)
+        settings = vars(config)
+        # NUMBA_DISABLE_JIT is for debugging a user's own functions. A routine has no form that Python could run.
+        disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], False
+        try:
+            from lpemu.native.compiler import compile_routine
+
+            symbol, code = compile_routine(module, function, constants)
+        finally:
+            settings["DISABLE_JIT"] = disabled
         content = symbol.encode() + b"\n" + code
         write_cached(key, content)
     return content

@@ -1,4 +1,4 @@
-"""What kernels do with register blocks, besides operators: make, convert, load, store and reduce them.
+"""What routines do with register blocks, besides operators: make, convert, load, store and reduce them.
 
 Offsets and strides count elements. Row counts must be compile-time constants.
 """

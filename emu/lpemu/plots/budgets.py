@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from lpemu.judge.budget.record import Budget, Budgets
 from lpemu.plots.canvas import axes, legend_beside, literal
-from lpemu.verdict.budget_record import Budget, Budgets
 
 # Errors far below float32's are the float64 truth's own, and would squeeze the rest of the scale.
 _LEAST_SHOWN = 1e-10

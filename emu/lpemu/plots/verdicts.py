@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from lpemu.faults.explanation import Explanation
-from lpemu.faults.shape import WILD
+from lpemu.core.verdict import Verdict
+from lpemu.judge.faults.explanation import Explanation
+from lpemu.judge.faults.shape import WILD
 from lpemu.plots.canvas import axes, literal
-from lpemu.verdict.verdict import Verdict
 
 _LEAST_USED, _MOST_USED = 1e-3, 1e3
 # Cells are merged by their maximum, so that one wrong row survives in a small picture.

@@ -6,9 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lpemu.base.kinds import module_for
+from lpemu.base.checks import is_refusal
+from lpemu.core.kind import Cases
+from lpemu.core.problem import Problem
+from lpemu.core.recipe import Recipe
+from lpemu.core.recipes import recipe_for
+from lpemu.core.registry import get_kind
 from lpemu.files.golden import Golden, canonical_json, make_golden
-from lpemu.pipelines.recipe import Recipe
+
+# How the origin of a suite's golden file begins.
+ORIGIN = "suite case"
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +23,8 @@ class Case:
     """Everything that decides a case's bytes, so that a machine with none of our files can make them."""
 
     name: str
-    recipe: Recipe
+    kind: str
+    recipe: Recipe | None
     options: dict[str, Any]
     # A digest of the recipe and of any input files.
     fingerprint: str
@@ -25,16 +33,27 @@ class Case:
 
     @property
     def origin(self) -> str:
-        return f"suite case {canonical_json(self.options)} {self.fingerprint}"
+        return f"{ORIGIN} {canonical_json(self.options)} {self.fingerprint}"
 
-    def golden(self) -> Golden:
+    def built(self) -> tuple[Problem, Recipe | None]:
         with naming(self.name):
             options = self.options if self.inputs is None else self.options | {"inputs": self.inputs}
-            problem, recipe = module_for("suites", self.recipe.family).build(options, self.recipe)
+            problem, recipe = cases_of(self.kind).build(options, self.recipe)
+            return problem, recipe and recipe_for(problem, recipe)
+
+    def golden(self) -> Golden:
+        problem, recipe = self.built()
+        with naming(self.name):
             return make_golden(problem, recipe, self.origin)
 
     def digest_line(self) -> str:
         return f"{self.golden().digest()}  {self.name}"
+
+
+def cases_of(kind: str) -> Cases[Any]:
+    if (load_cases := get_kind(kind).cases) is None:
+        raise ValueError(f"a {kind} problem cannot be described by options; write its file with lp.save")
+    return load_cases()
 
 
 def short_digest(text: str) -> str:
@@ -46,4 +65,6 @@ def naming(case: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
+        if not is_refusal(error):
+            raise
         raise ValueError(f"case {case}: {error}") from None

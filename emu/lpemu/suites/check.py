@@ -11,12 +11,12 @@ from lpemu.files.forms import FORM_OF_SUFFIX
 from lpemu.files.golden import is_golden
 from lpemu.files.stored import PathLike, regular_file
 from lpemu.files.submission import CheckOptions, judge_submission, read_submission
+from lpemu.judge.shortcuts import allowed_shortcuts
 from lpemu.suites.cases import Case
 from lpemu.suites.manifest import Listed, read_manifest
 from lpemu.suites.matrix import Suite
 from lpemu.suites.report import Outcome, SuiteReport
 from lpemu.suites.workers import workers
-from lpemu.verdict.shortcuts import allowed_shortcuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,8 @@ class _Job:
     case: Case | Listed
     golden_folder: Path
     out: Path
-    lse: Path | None
+    # Files of further outputs, by the output's name.
+    others: dict[str, Path]
     options: CheckOptions
     # For a worker on another machine: the bytes of those files, by their names under a folder of its own.
     luggage: dict[str, bytes] | None = None
@@ -42,7 +43,8 @@ def check_suite(
 ) -> SuiteReport:
     """`suite` is a folder that `write_suite` filled, or a suite's file or name, whose cases are then made afresh.
 
-    The output of the case NAME is `NAME.npy`, or NAME with the suffix of any other form; its LSE is `NAME.lse.npy`.
+    The output of the case NAME is `NAME.npy`, or NAME with the suffix of any other form; a further output
+    may lie beside it in one file, or be `NAME.lse.npy` or `NAME.scales.npy`.
     """
     options = options or CheckOptions()
     options = replace(options, allow=[*options.allow, *allowed_shortcuts(allow)])
@@ -57,7 +59,13 @@ def check_suite(
         raise ValueError(
             f"{outputs} is not a folder; a suite is checked against a folder with an output for each case"
         )
-    to_do = (_job(case, folder, outputs, options, scheduler is not None) for case in cases)
+    further: dict[str, set[str]] = {}
+    for name_parts in (file.split(".") for file in os.listdir(outputs)):
+        further.setdefault(name_parts[0], set()).update(name_parts[1:2] if len(name_parts) == 3 else ())
+    to_do = (
+        _job(case, folder, outputs, further.get(case.name, ()), options, scheduler is not None)
+        for case in cases
+    )
     outcomes = []
     with workers(jobs, scheduler) as pool:
         progress.advance("checking cases", 0, len(cases))
@@ -74,19 +82,27 @@ def _files(outputs: Path, stem: str) -> list[Path]:
 
 
 def _job(
-    case: Case | Listed, folder: Path, outputs: Path, options: CheckOptions, travels: bool
+    case: Case | Listed,
+    folder: Path,
+    outputs: Path,
+    further: Iterable[str],
+    options: CheckOptions,
+    travels: bool,
 ) -> _Job | Outcome:
-    outs, lses = _files(outputs, case.name), _files(outputs, f"{case.name}.lse")
+    outs, others = _files(outputs, case.name), {x: _files(outputs, f"{case.name}.{x}") for x in further}
     if not outs:
         return Outcome(case.name, "missing", f"no {case.name}.npy, or other form, in {outputs}")
-    for paths in (outs, lses):
+    for paths in (outs, *others.values()):
         if len(paths) > 1:
             return Outcome(case.name, "unreadable", f"both {paths[0]} and {paths[1]} exist; keep one")
-    job = _Job(case, folder, outs[0], lses[0] if lses else None, options)
+    job = _Job(case, folder, outs[0], {name: paths[0] for name, paths in others.items() if paths}, options)
     if not travels:
         return job
     try:
-        luggage = {f"outputs/{path.name}": regular_file(path).read_bytes() for path in (*outs, *lses)}
+        luggage = {
+            f"outputs/{path.name}": regular_file(path).read_bytes()
+            for path in (job.out, *job.others.values())
+        }
     except (ValueError, OSError) as error:
         return Outcome(case.name, "unreadable", str(error))
     if isinstance(case, Listed):
@@ -99,7 +115,8 @@ def _judged(job: _Job) -> Outcome:
         return _judged_away(job, job.luggage)
     golden = job.case.load(job.golden_folder) if isinstance(job.case, Listed) else job.case.golden()
     try:
-        given = read_submission(golden, job.out, job.lse, job.options)
+        others = {name: path for name, path in job.others.items() if name in golden.problem.outputs}
+        given = read_submission(golden, job.out, others, job.options)
     except (ValueError, OSError) as error:
         return Outcome(job.case.name, "unreadable", str(error), golden.evidence)
     verdict, remarks = judge_submission(golden, given, job.options)
@@ -117,7 +134,7 @@ def _judged_away(job: _Job, luggage: dict[str, bytes]) -> Outcome:
             job,
             golden_folder=Path(scratch, "golden"),
             out=outputs / job.out.name,
-            lse=job.lse and outputs / job.lse.name,
+            others={name: outputs / path.name for name, path in job.others.items()},
             luggage=None,
         )
         outcome = _judged(moved)

@@ -10,24 +10,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lpemu.base.checks import unknown, whole_number
-from lpemu.base.kinds import module_for
+from lpemu.base.checks import is_refusal, unknown, whole_number
 from lpemu.base.records import to_plain
+from lpemu.core.recipe import Recipe
+from lpemu.core.recipes import on_target
+from lpemu.core.registry import get_kind
 from lpemu.files.fields import store
 from lpemu.files.golden import canonical_json, tensors_digest
 from lpemu.files.inputs import parse_source
 from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array
-from lpemu.pipelines.recipe import Recipe
-from lpemu.pipelines.recipes import on_target
-from lpemu.problems.mask import parse_mask
-from lpemu.suites.cases import Case, naming, short_digest
+from lpemu.suites.cases import Case, cases_of, naming, short_digest
 
 MOST_CASES = 1_000_000
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
 _LARGEST_FILE = 1 << 20
-_SECTIONS = ("description", "recipe", "seeds", "options", "matrix", "exclude", "include")
+_SECTIONS = ("description", "recipe", "kind", "seeds", "options", "matrix", "exclude", "include")
 # The options that bear on how input files are read.
 _FOR_READING = ("format", "quantize", "layout")
 _LONGEST_LABEL, _LONGEST_NAME = 48, 180
@@ -64,24 +63,31 @@ class Suite:
         except UnicodeDecodeError:
             raise ValueError(f"suite {source}: it is not UTF-8 text, as TOML must be") from None
         except (ValueError, TypeError, RecursionError) as error:
+            if not (is_refusal(error) or isinstance(error, tomllib.TOMLDecodeError | RecursionError)):
+                raise
             raise ValueError(f"suite {source}: {error}") from None
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Case]:
-        for name, options in self.rows():
-            recipe, fingerprint = self._recipe(options.pop("recipe"), options.pop("target", None))
+        return itertools.starmap(self._case, self.rows())
+
+    def _case(self, name: str, options: dict[str, Any]) -> Case:
+        with naming(name):
+            kind, recipe, fingerprint = self._subject(options)
             inputs = None
             if "inputs" in options:
-                with naming(name):
-                    reading = tuple(item for item in options.items() if item[0].endswith(_FOR_READING))
-                    inputs, digest = self._inputs(tuple(_listed(options["inputs"])), reading, recipe)
+                reading = tuple(item for item in options.items() if item[0].endswith(_FOR_READING))
+                inputs, digest = self._inputs(tuple(_listed(options["inputs"])), reading, kind, recipe)
                 fingerprint = short_digest(fingerprint + digest)
-            yield Case(name, recipe, options, fingerprint, inputs)
+        return Case(name, kind, recipe, options, fingerprint, inputs)
 
     def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each case's name and options, its recipe's name among them."""
+        return ((name, options) for name, options, _ in self._points())
+
+    def _points(self) -> Iterator[tuple[str, dict[str, Any], tuple[Choice, ...]]]:
         points = itertools.product(*self._axes.values()) if self._axes or not self._included else ()
         for point in itertools.chain(points, ((choice,) for choice in self._included)):
             options = functools.reduce(_merged, (choice.options for choice in point), self._options)
@@ -91,15 +97,14 @@ class Suite:
                 seeded = dict(options) if seed is None else options | {"seed": seed}
                 if is_extra or not any(_matches(rule, seeded, spellings) for rule in self._excluded):
                     labels = [choice.label for choice in point] + ([] if seed is None else [f"seed{seed}"])
-                    yield _shortened("-".join(labels or ["case"]), _LONGEST_NAME), seeded
+                    yield _shortened("-".join(labels or ["case"]), _LONGEST_NAME), seeded, point
 
     def _parse(self, document: dict[str, Any]) -> None:
         for key in document:
             if key not in _SECTIONS:
                 raise ValueError(f"{unknown('key', key, _SECTIONS)}. A case's options go under [options]")
         self._options = _table("[options]", document.get("options", {}))
-        if "recipe" in document:
-            self._options = {"recipe": document["recipe"]} | self._options
+        self._options = {key: document[key] for key in ("recipe", "kind") if key in document} | self._options
         seeds = document.get("seeds", [])
         if not isinstance(seeds, list):
             seeds = range(whole_number("seeds, a list or a count,", seeds, 1, MOST_CASES))
@@ -143,19 +148,28 @@ class Suite:
                         raise unknown(f"{key} in [[exclude]]", value, dict.fromkeys(map(repr, values[key])))
 
     def _checked_rows(self) -> Iterator[str]:
-        for name, options in self.rows():
-            with naming(name):
-                if not isinstance(options.get("recipe"), str):
-                    raise ValueError(
-                        'it needs a recipe, such as recipe = "ck-gfx1250" at the top of the file'
-                    )
-                kind = self._recipe(options.pop("recipe"), options.pop("target", None))[0].family
-                known = module_for("suites", kind).KEYWORDS
-                for key in options:
-                    if key not in known:
-                        raise unknown(f"option for {kind}", key, known)
-                parse_mask(options.get("mask"))
+        """The first case with each value is built, so that a mistyped one is found before any work is done."""
+        seen: set[int] = set()
+        for name, options, point in self._points():
+            if not seen.issuperset(values := (id(self), *map(id, point))):
+                seen.update(values)
+                self._case(name, options).built()
             yield name
+
+    def _subject(self, options: dict[str, Any]) -> tuple[str, Recipe | None, str]:
+        """Takes the kind and the recipe out of a case's options, and gives them with the recipe's digest."""
+        kind, name, target = (options.pop(key, None) for key in ("kind", "recipe", "target"))
+        if not (isinstance(name, str) or (name is None and kind and get_kind(kind).emulation is None)):
+            raise ValueError(
+                'it needs a recipe, such as recipe = "ck-gfx1250" at the top of the file, or kind = "quantize"'
+            )
+        recipe, fingerprint = (None, "") if name is None else self._recipe(name, target)
+        if recipe is not None and kind not in (None, recipe.family):
+            raise ValueError(f"recipe {recipe} computes {recipe.family}, not {kind}")
+        kind = recipe.family if recipe else kind
+        for key in options.keys() - cases_of(kind).keywords:
+            raise unknown(f"option for {kind}", key, cases_of(kind).keywords)
+        return kind, recipe, fingerprint
 
     def _find_recipe(self, name: str, target: str | None) -> tuple[Recipe, str]:
         recipe = on_target(self._beside(name), None if target is None else self._beside(target))
@@ -167,10 +181,12 @@ class Suite:
         return self.path.parent / name if is_file else name
 
     def _read_inputs(
-        self, files: tuple[str, ...], reading: Any, recipe: Recipe
+        self, files: tuple[str, ...], reading: Any, kind: str, recipe: Recipe | None
     ) -> tuple[dict[str, Any], str]:
         sources = [parse_source(file, self.path.parent) for file in files]
-        inputs = module_for("suites", recipe.family).read_case_inputs(sources, dict(reading), recipe)
+        read_inputs = cases_of(kind).read_inputs
+        assert read_inputs is not None
+        inputs = read_inputs(sources, dict(reading), recipe)
         tensors: dict[str, Array] = {}
         plain = {name: store(name, value, tensors) for name, value in inputs.items()}
         return inputs, canonical_json(plain) + tensors_digest(tensors)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 from xml.etree import ElementTree
 
-from lpemu.verdict.verdict import EVIDENCE_NOTES, json_safe
+from lpemu.core.verdict import EVIDENCE_NOTES, json_safe
 
 Status = Literal["pass", "fail", "blind", "missing", "unreadable"]
 

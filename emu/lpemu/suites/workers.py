@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from lpemu import __version__
 from lpemu.base import progress
-from lpemu.base.checks import whole_number
+from lpemu.base.checks import is_refusal, whole_number
 from lpemu.native.threads import thread_count, threads
 
 J = TypeVar("J")
@@ -45,11 +45,23 @@ class Workers(NamedTuple):
             elif self.submit is None:
                 waiting.append(functools.partial(function, job))
             else:
-                waiting.append(self.submit(function, job).result)
+                waiting.append(functools.partial(_result, self.submit(function, job)))
             while len(waiting) > _JOBS_AHEAD_PER_WORKER * self.size():
                 yield waiting.popleft()()
         while waiting:
             yield waiting.popleft()()
+
+
+class _Refusal(NamedTuple):
+    """Bad input, as a worker reports it. An exception would lose the traceback that tells it from a slip."""
+
+    message: str
+
+
+def _result(future: Any) -> Any:
+    if isinstance(result := future.result(), _Refusal):
+        raise ValueError(result.message)
+    return result
 
 
 @contextmanager
@@ -64,13 +76,18 @@ def workers(jobs: int | None = None, scheduler: str | None = None) -> Iterator[W
         yield Workers()
 
 
-def _run(function: Callable[[J], R], job: J, thread_limit: int, version: str) -> R:
+def _run(function: Callable[[J], R], job: J, thread_limit: int, version: str) -> R | _Refusal:
     if version != __version__:
-        raise ValueError(
+        return _Refusal(
             f"a worker has lpemu {__version__}, and this machine {version}; install the same release"
         )
-    with threads(thread_limit):
-        return function(job)
+    try:
+        with threads(thread_limit):
+            return function(job)
+    except (ValueError, TypeError) as error:
+        if not is_refusal(error):
+            raise
+        return _Refusal(str(error))
 
 
 def _end_with_parent() -> None:

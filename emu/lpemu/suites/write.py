@@ -1,7 +1,6 @@
 """Writes a suite's golden files and manifest. The folder itself is the only record of what is done."""
 
 import contextlib
-import fcntl
 import os
 import re
 from collections.abc import Iterator
@@ -12,12 +11,13 @@ from lpemu.base import progress
 from lpemu.base.atomic import replacing
 from lpemu.files.golden import load
 from lpemu.files.stored import PathLike
-from lpemu.suites.cases import Case
+from lpemu.suites.cases import ORIGIN, Case
 from lpemu.suites.manifest import MANIFEST, Listed, file_name, is_foreign, listed, write_manifest
 from lpemu.suites.matrix import Suite
 from lpemu.suites.workers import workers
 
-# What `replacing` leaves behind when its process is killed.
+_ORIGIN_WITHIN = 512
+# What a killed `replacing` leaves behind on a file system that has no nameless files.
 _ABANDONED = re.compile(r"\.[\w.-]+\.[0-9a-f]{8}\.part")
 
 
@@ -43,6 +43,9 @@ def write_suite(
     cases, folder = suite if isinstance(suite, Suite) else Suite(suite), Path(folder)
     if is_foreign(folder / MANIFEST):
         raise ValueError(f"{folder / MANIFEST} exists and is not a suite's; choose another folder")
+    for path in (folder / file_name(name) for name, _ in cases.rows()):
+        if path.is_file() and not _is_from_a_suite(path):
+            raise ValueError(f"{path} exists and is not a suite's; remove it, or choose another folder")
     written = assumed = 0
 
     def stored(results: Iterator[tuple[Listed, bytes | None]]) -> Iterator[Listed]:
@@ -62,6 +65,13 @@ def write_suite(
     return Written(written, len(cases) - written, assumed)
 
 
+def _is_from_a_suite(path: Path) -> bool:
+    """By its first bytes alone, so that a damaged file is written again. An empty one holds nothing to lose."""
+    with path.open("rb") as stream:
+        start = stream.read(_ORIGIN_WITHIN)
+    return not start or f'"lpemu.origin":"{ORIGIN} '.encode() in start
+
+
 def _made(case: Case) -> tuple[Listed, bytes | None]:
     golden = case.golden()
     return listed(case.name, golden), b"".join(golden.parts())
@@ -78,6 +88,8 @@ def _kept(case: Case, folder: Path) -> tuple[Listed, bytes | None] | None:
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
     """Locks the folder against a second run, and clears away what a killed one left."""
+    import fcntl
+
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:

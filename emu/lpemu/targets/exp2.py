@@ -9,7 +9,7 @@ from lpemu.formats.arrays import Array, as_array
 from lpemu.native.arguments import F32s, I32s
 from lpemu.native.cpu import LANES, round_up
 from lpemu.native.float_mode import ieee_mode
-from lpemu.native.kernel import Kernel
+from lpemu.native.routine import Routine
 from lpemu.targets import exp2_tables
 from lpemu.targets.catalogue import TargetLike, get_target
 from lpemu.targets.record import Exp2, Target
@@ -23,12 +23,12 @@ class Exp2Job(NamedTuple):
 
 
 @functools.cache
-def exp2_kernel(model: str) -> tuple[Kernel, Array]:
-    """A model's kernel and the table that it reads."""
+def exp2_routine(model: str) -> tuple[Routine, Array]:
+    """A model's routine and the table that it reads."""
     if model == "hopper_gradual":
-        return Kernel("lpemu.targets.kernels.exp2", model), exp2_kernel("hopper")[1]
+        return Routine("lpemu.targets.routines.exp2", model), exp2_routine("hopper")[1]
     table = getattr(exp2_tables, f"{model}_table")() if model in ("rdna", "hopper") else np.zeros(1, np.int32)
-    return Kernel("lpemu.targets.kernels.exp2", model), table
+    return Routine("lpemu.targets.routines.exp2", model), table
 
 
 def exp2_of(target: Target) -> Exp2:
@@ -48,9 +48,9 @@ def exp2(x: Any, target: TargetLike = "sm90") -> Array:
 
 def elementary(model: str, x: Array) -> Array:
     """Apply a model of exp2, or the correctly rounded "exp" or "log", in float32."""
-    kernel, table = exp2_kernel(model)
+    routine, table = exp2_routine(model)
     values = np.zeros(round_up(x.size, LANES), np.float32)
     result = values[: x.size].reshape(x.shape)
     result[...] = x
-    kernel.run(Exp2Job(values, table), values.size // LANES, x.size * _WORK_PER_VALUE)
+    routine.run(Exp2Job(values, table), values.size // LANES, x.size * _WORK_PER_VALUE)
     return result

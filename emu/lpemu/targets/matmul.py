@@ -1,5 +1,6 @@
 """Matrix products as a target's matrix unit computes them."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from lpemu.formats.record import E8M0, FP32, TF32, Format, FormatLike, get_forma
 from lpemu.native.arguments import Bytes, F32s, F64s
 from lpemu.native.cpu import LANES, round_up
 from lpemu.native.float_mode import ieee_mode
-from lpemu.native.kernel import Kernel, scratch
+from lpemu.native.routine import Routine, scratch
 from lpemu.targets.catalogue import TargetLike, get_target
 from lpemu.targets.product import ROW_MULTIPLE, BoundUnit, bind, scratch_size
 from lpemu.targets.record import Target, Unit
@@ -21,7 +22,7 @@ from lpemu.targets.rules import FmaChain
 
 # A panel of B stays in the first-level cache, and a tile of A and of the sums in the second.
 _TILE_ROWS, _TILE_COLUMNS, _TILE_DEPTH = 128, 256, 128
-_KERNEL = Kernel("lpemu.targets.kernels.matmul", "multiply_tiles")
+_ROUTINE = Routine("lpemu.targets.routines.matmul", "multiply_tiles")
 _UNUSED = np.zeros(1, np.float32)
 
 
@@ -74,44 +75,48 @@ def multiply(unit: Unit, a: Operand, b: Operand, c: Array | None = None, task: s
     tile_rows = min(_TILE_ROWS, round_up(max(rows, 1), ROW_MULTIPLE))
     tile_columns = min(_TILE_COLUMNS, round_up(max(columns, 1), LANES))
     tile_depth = round_up(min(_TILE_DEPTH, max(depth, 1)), unit.depth)
-    fixed = (
-        bind(unit, a.format, b.format, max(a.scale_format, b.scale_format, key=lambda f: f.mantissa_bits)),
-        rows,
-        columns,
-        depth,
-        round_up(depth, unit.depth),
-        *_arguments(unit, a, (*batch, rows, -(-depth // (unit.scale_block or 1)))),
-        *_arguments(unit, b, (*batch, -(-depth // (unit.scale_block or 1)), columns)),
-        d,
-        c is not None,
-        tile_rows,
-        tile_columns,
-        tile_depth,
+    blocks = -(-depth // (unit.scale_block or 1))
+    job_with = functools.partial(
+        Matmul,
+        unit=bind(
+            unit, a.format, b.format, max(a.scale_format, b.scale_format, key=lambda f: f.mantissa_bits)
+        ),
+        row_count=rows,
+        column_count=columns,
+        depth=depth,
+        padded_depth=round_up(depth, unit.depth),
+        a=np.ascontiguousarray(a.codes),
+        a_codec=codec_for(a.format),
+        a_scales=_scales(unit, a, (*batch, rows, blocks)),
+        b=np.ascontiguousarray(b.codes),
+        b_codec=codec_for(b.format),
+        b_scales=_scales(unit, b, (*batch, blocks, columns)),
+        d=d,
+        has_c=c is not None,
+        tile_rows=tile_rows,
+        tile_columns=tile_columns,
+        tile_depth=tile_depth,
     )
 
     def with_scratch() -> Matmul:
-        sizes = (
-            tile_rows * (tile_depth + LANES),
-            tile_columns * (tile_depth + 1),
-            tile_rows * tile_depth // LANES,
-            tile_columns * tile_depth // LANES,
-            tile_rows * tile_columns,
-        )
-        return Matmul._make(
-            (*fixed, *map(scratch, sizes), scratch(scratch_size(tile_rows, tile_depth), np.float64))
+        return job_with(
+            rows=scratch(tile_rows * (tile_depth + LANES)),
+            lanes=scratch(tile_columns * (tile_depth + 1)),
+            row_scales=scratch(tile_rows * tile_depth // LANES),
+            lane_scales=scratch(tile_columns * tile_depth // LANES),
+            sums=scratch(tile_rows * tile_columns),
+            scratch=scratch(scratch_size(tile_rows, tile_depth), np.float64),
         )
 
     tiles = math.prod(batch) * -(-rows // tile_rows) * -(-columns // tile_columns)
-    _KERNEL.run(with_scratch, tiles, d.size * depth * unit_cost(unit), task)
+    _ROUTINE.run(with_scratch, tiles, d.size * depth * unit_cost(unit), task)
     return d
 
 
-def _arguments(unit: Unit, operand: Operand, scale_shape: tuple[int, ...]) -> tuple[Array, Codec, Array]:
-    scales = _UNUSED
-    if unit.scale_block:
-        scales = np.empty(scale_shape, np.float32)
-        scales[...] = 1 if operand.scales is None else operand.scales
-    return np.ascontiguousarray(operand.codes), codec_for(operand.format), scales
+def _scales(unit: Unit, operand: Operand, shape: tuple[int, ...]) -> Array:
+    if not unit.scale_block:
+        return _UNUSED
+    return np.full(shape, 1 if operand.scales is None else operand.scales, np.float32)
 
 
 def as_operand(value: Any, what: str, k_axis: int, target: Target) -> tuple[Operand, int | None]:

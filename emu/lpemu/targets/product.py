@@ -1,4 +1,4 @@
-"""The one interface between a loop over tiles and the kernel of any matrix unit."""
+"""The one interface between a loop over tiles and the routine of any matrix unit."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from lpemu.formats.codec import ROUNDINGS
 from lpemu.formats.record import E8M0, Format, get_format
 from lpemu.native.arguments import F32s, F64s, I32s
 from lpemu.native.cpu import LANES
-from lpemu.native.kernel import Kernel
+from lpemu.native.routine import Routine
 from lpemu.targets.record import Unit
 from lpemu.targets.rules import AlignedSum, ExactSum, LateC, TensixPhases
 
@@ -23,13 +23,13 @@ KEEP_SUBNORMALS, TO_SIGNED_ZERO, TO_POSITIVE_ZERO = range(len(SUBNORMAL_OPERANDS
 # Below any exponent that a scaled product can have, yet a float64 can hold 2 to its negative.
 NO_EXPONENT = -700
 
-_KERNEL_MODULES = {
-    "aligned": "lpemu.targets.kernels.aligned",
-    "fma": "lpemu.targets.kernels.fma_chain",
-    "exact": "lpemu.targets.kernels.exact_sum",
-    "tree": "lpemu.targets.kernels.adder_tree",
-    "ones-complement": "lpemu.targets.kernels.ones_complement",
-    "tensix": "lpemu.targets.kernels.tensix",
+_ROUTINE_MODULES = {
+    "aligned": "lpemu.targets.routines.aligned",
+    "fma": "lpemu.targets.routines.fma_chain",
+    "exact": "lpemu.targets.routines.exact_sum",
+    "tree": "lpemu.targets.routines.adder_tree",
+    "ones-complement": "lpemu.targets.routines.ones_complement",
+    "tensix": "lpemu.targets.routines.tensix",
 }
 
 
@@ -67,7 +67,7 @@ def tensix_mode(rule: TensixPhases) -> TensixMode:
 
 
 class BoundUnit(NamedTuple):
-    """A unit and its operands' formats, as a kernel takes them. See `Unit` for the meanings."""
+    """A unit and its operands' formats, as a routine takes them. See `Unit` for the meanings."""
 
     address: int
     step: int
@@ -95,7 +95,7 @@ class BoundUnit(NamedTuple):
 class Product(NamedTuple):
     """sums[panel, row, lane] += Σ_k rows[row, k] · lanes[panel, k, lane], by the unit's rule.
 
-    The kernel's items are panels of LANES lanes. `depth` is a multiple of the unit's, and one of the two
+    The routine's items are panels of LANES lanes. `depth` is a multiple of the unit's, and one of the two
     strides of `rows` is 1. The scales are
     read only if the unit has a scale block: row_scales[row, block], lane_scales[panel, block, lane].
     """
@@ -126,7 +126,7 @@ def scratch_size(row_count: int, depth: int) -> int:
 
 @functools.lru_cache(maxsize=256)
 def bind(unit: Unit, row_format: Format, lane_format: Format, scale_format: Format = E8M0) -> BoundUnit:
-    """Load the unit's kernel. `scale_format` matters only where scales multiply the products."""
+    """Load the unit's routine. `scale_format` matters only where scales multiply the products."""
     rule, accumulator = unit.rule, get_format(unit.accumulator)
     period = len(unit.order) or 1
     order_length = math.lcm(LANES, period)
@@ -135,7 +135,7 @@ def bind(unit: Unit, row_format: Format, lane_format: Format, scale_format: Form
     widened = [get_format(unit.widen_to or format) for format in (row_format, lane_format)]
     exact_in_float32 = row_format.mantissa_bits + lane_format.mantissa_bits + 2 <= 24
     return BoundUnit(
-        address=Kernel(_KERNEL_MODULES[rule.family], "multiply").address,
+        address=Routine(_ROUTINE_MODULES[rule.family], "multiply").address,
         step=rule.step,
         order=order.ravel(),
         order_length=order_length,

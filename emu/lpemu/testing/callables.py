@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 from hypothesis.errors import UnsatisfiedAssumption
 
-from lpemu.formats.arrays import as_array, codes_of
+from lpemu.core.outputs import named_outputs, output_array
+from lpemu.core.problem import Problem
+from lpemu.formats.arrays import Array, codes_of
 from lpemu.formats.blocks import Quantized
 from lpemu.kernels.errors import KernelError, Unavailable, Unsupported, kernel_traceback
 from lpemu.kernels.runner import TIMEOUT_SECONDS
@@ -53,21 +55,20 @@ def _require_device(device: str) -> None:
         raise Unavailable(f"device={device!r} needs a GPU, and torch sees none")
 
 
-def outputs_of(result: Any) -> tuple[Any, Any]:
-    """The output and the LSE (or None) of a kernel that returned an array, a pair or a `Result`."""
-    if isinstance(result, tuple) and len(result) == 2:
-        out, lse = result
-    else:
-        out, lse = getattr(result, "out", result), getattr(result, "lse", None)
-    if out is None:
-        raise TypeError("the kernel must return its output, or a pair of the output and the LSE, not None")
-    return as_array(out, "the kernel's output"), None if lse is None else as_array(lse, "the kernel's LSE")
+def outputs_of(problem: Problem, result: Any) -> dict[str, Array]:
+    """What a kernel returned, as arrays by name."""
+    if result is None:
+        raise TypeError("the kernel must return its output, or a tuple of its outputs, not None")
+    outputs = named_outputs(problem, result)
+    return {name: output_array(x, f"the kernel's {name}") for name, x in outputs.items()}
 
 
-def call(function: Callable[..., Any], device: str | None, keywords: Mapping[str, Any], problem: Any) -> Any:
+def call(
+    function: Callable[..., Any], device: str | None, keywords: Mapping[str, Any], problem: Problem
+) -> Any:
     if device is not None:
         _require_device(device)
-    return outputs_of(function(problem if device is None else as_torch(problem, device), **keywords))
+    return outputs_of(problem, function(problem if device is None else as_torch(problem, device), **keywords))
 
 
 def _import_file(path: str, name: str) -> ModuleType:
@@ -158,7 +159,7 @@ class Isolated:
                 _prepare, (self.module, self.path, self.name), self.device, timeout=_IMPORT_SECONDS
             )
 
-    def __call__(self, problem: Any) -> Any:
+    def __call__(self, problem: Problem) -> Any:
         self.prepare()
         place = (self.module, self.path, self.name)
         return self.worker.call(

@@ -10,17 +10,18 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from lpemu.base.kinds import kind_of
+from lpemu.core.problem import Problem
+from lpemu.core.recipes import RecipeLike
+from lpemu.core.registry import kind_of
 from lpemu.files.golden import load
+from lpemu.judge.shortcuts import allowed_shortcuts
 from lpemu.kernels.errors import Unavailable
 from lpemu.kernels.runner import TIMEOUT_SECONDS
-from lpemu.pipelines.recipes import RecipeLike
 from lpemu.testing.callables import Isolated, call
 from lpemu.testing.fuzzer import FAILURES_FOLDER, Fuzzer
 from lpemu.testing.plugin import session
 from lpemu.testing.report import Outcome
 from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS, search
-from lpemu.verdict.shortcuts import allowed_shortcuts
 
 _DRAWS_FOR_KINDS = 8
 
@@ -35,8 +36,8 @@ def _skip_another_kind(problems: st.SearchStrategy[Any], golden_file: str) -> No
     """Only its draws tell what kinds of problem a strategy gives."""
     kind, kinds = load(golden_file).problem.kind, set()
 
-    def note_kind(problem: Any) -> Outcome:
-        kinds.add(kind_of(problem))
+    def note_kind(problem: Problem) -> Outcome:
+        kinds.add(kind_of(problem).name)
         return Outcome(problem, "exact")
 
     search("", note_kind, problems, _DRAWS_FOR_KINDS)
@@ -59,7 +60,7 @@ def fuzz(
     shrink_seconds: float = SHRINK_SECONDS,
     isolate: bool = True,
 ) -> Callable[[Callable[..., Any]], Callable[..., None]]:
-    """Make a test of `function(problem)`, which returns the kernel's output, or its output and LSE.
+    """Make a test of `function(problem)`, which returns the kernel's output, or a tuple of its outputs.
 
     With `device` ("cpu", "cuda") the problem's arrays arrive as torch tensors there, and the test is skipped
     without that device. Further parameters of the function are pytest's to fill, and must be picklable.

@@ -1,4 +1,4 @@
-"""Fuzzes a kernel on attention, GEMM or RoPE problems, and turns a failure into files, suspects and a replay."""
+"""Fuzzes a kernel on problems of any kind, and turns a failure into files, suspects and a replay."""
 
 import copy
 import dataclasses
@@ -17,12 +17,20 @@ from hypothesis import strategies as st
 from hypothesis.errors import UnsatisfiedAssumption
 
 from lpemu.base.atomic import replacing
-from lpemu.base.kinds import kind_of
-from lpemu.faults.explain import explain
+from lpemu.base.checks import is_refusal
+from lpemu.core.compute import emulate
+from lpemu.core.outputs import differing
+from lpemu.core.problem import Problem
+from lpemu.core.recipes import RecipeLike, get_recipe, named_recipes
+from lpemu.core.registry import kind_of
 from lpemu.files.golden import Golden, load, make_golden
 from lpemu.files.safetensors_file import serialize
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import to_float32
+from lpemu.judge.check import check
+from lpemu.judge.faults.explain import explain
+from lpemu.judge.shortcuts import allowed_shortcuts
+from lpemu.judge.statistical import Judge
 from lpemu.kernels.errors import (
     BuildError,
     KernelCrash,
@@ -33,20 +41,15 @@ from lpemu.kernels.errors import (
     kernel_traceback,
 )
 from lpemu.native.float_mode import ieee_mode
-from lpemu.pipelines.emulate import emulate
-from lpemu.pipelines.recipes import RecipeLike, get_recipe, named_recipes
 from lpemu.targets.catalogue import TARGETS
 from lpemu.testing.callables import outputs_of
 from lpemu.testing.report import FAILURES, Failure, Outcome, Report
 from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS, search
-from lpemu.verdict.judge import Judge
-from lpemu.verdict.outputs import differing
-from lpemu.verdict.shortcuts import allowed_shortcuts
 
 FAILURES_FOLDER = "lpemu-failures"
 
 
-def error_outcome(problem: Any, error: Exception) -> Outcome:
+def error_outcome(problem: Problem, error: Exception) -> Outcome:
     """The outcome of a case for which the kernel raised. What is no fault of the kernel is raised again."""
     if isinstance(error, Unavailable | BuildError):
         raise error
@@ -60,7 +63,7 @@ def error_outcome(problem: Any, error: Exception) -> Outcome:
 
 @dataclass(frozen=True)
 class Fuzzer:
-    """`kernel(problem)` returns the output, or the output and the LSE. It may raise `Unsupported`.
+    """`kernel(problem)` returns the output, or a tuple of the outputs. It may raise `Unsupported`.
 
     The output is judged by `lp.check` with `recipe`, `allow` and `exact`. `exact_lse` demands the LSE's bits too, which
     takes a kernel with a correctly rounded logarithm. `replay` is the command that reruns a saved case, up to
@@ -79,10 +82,6 @@ class Fuzzer:
     def __post_init__(self) -> None:
         if not callable(self.kernel):
             raise TypeError(f"kernel must be a function of a problem, not {type(self.kernel).__name__}")
-        if self.recipe is None and (self.exact or self.exact_lse):
-            raise ValueError(
-                "an exact comparison needs a recipe: there is no single right output without one"
-            )
         recipe = None if self.recipe is None else get_recipe(self.recipe)
         vars(self).update(
             recipe=recipe,
@@ -110,23 +109,26 @@ class Fuzzer:
         refusal = outcome.text if outcome.kind == "unsupported" else ""
         return Report(self.name, Counter([outcome.kind]), time.monotonic() - start, failure, refusal)
 
-    def judge(self, problem: Any) -> Outcome:
-        kind_of(problem)
+    def judge(self, problem: Problem) -> Outcome:
+        if kind_of(problem).emulation and self.recipe is None and (self.exact or self.exact_lse):
+            raise ValueError(
+                "an exact comparison needs a recipe: there is no single right output without one"
+            )
         if prepare := getattr(self.kernel, "prepare", None):
             prepare()
         try:
             # A copy, since the kernel may write to its inputs.
-            out, lse = outputs_of(self.kernel(copy.deepcopy(problem)))
+            outputs = outputs_of(problem, self.kernel(copy.deepcopy(problem)))
         except Exception as error:
             return error_outcome(problem, error)
-        return _compared(self, problem, out, lse)
+        return _compared(self, problem, outputs)
 
     def _explained(self, failure: Failure) -> Failure:
         """Many faults fit a tiny case, and a fitted gain fits any single number. So the first case has a say."""
-        if failure.smallest.out is None:
+        if not failure.smallest.outputs:
             return failure
         first, smallest = (
-            explain(case.problem, case.out, self.recipe, case.lse, self.allow)
+            explain(case.problem, case.outputs, self.recipe, allow=self.allow)
             for case in (failure.first, failure.smallest)
         )
         small_suspects = [suspect for suspect in smallest if suspect.name != "gain"]
@@ -141,9 +143,9 @@ class Fuzzer:
             failure, suspects=names, shape=str(first.shape), explanation="\n".join(lines)
         )
 
-    def _golden(self, problem: Any) -> Golden | None:
+    def _golden(self, problem: Problem) -> Golden | None:
         """Without a recipe, the file holds the output of the first named one that can compute the case."""
-        if self.recipe is not None:
+        if self.recipe is not None or not kind_of(problem).emulation:
             return make_golden(problem, self.recipe, f"a case on which {self.name} failed")
         for recipe in (*named_recipes(), *TARGETS):
             try:
@@ -158,9 +160,8 @@ class Fuzzer:
             return dataclasses.replace(failure, unsaved="a golden file needs a recipe, and no named one fits")
         stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.name).strip('-')[:80]}-{golden.digest()[:8]}"
         files = {Path(self.failures, f"{stem}.safetensors"): golden.parts()}
-        if case.out is not None:
-            outputs = {"out": case.out} | ({} if case.lse is None else {"lse": case.lse})
-            header, arrays = serialize(outputs, {})
+        if case.outputs:
+            header, arrays = serialize(case.outputs, {})
             files[Path(self.failures, f"{stem}-output.safetensors")] = [header, *(x.data for x in arrays)]
         try:
             Path(self.failures).mkdir(parents=True, exist_ok=True)
@@ -178,28 +179,34 @@ class Fuzzer:
         return dataclasses.replace(failure, golden_file=golden_file, output_file=output_file, replay=replay)
 
 
-def _identical(x: Array, y: Array | None) -> bool:
-    return y is not None and (x.dtype, x.shape, x.tobytes()) == (y.dtype, y.shape, y.tobytes())
+def _identical(x: Array, y: Array) -> bool:
+    return (x.dtype, x.shape, x.tobytes()) == (y.dtype, y.shape, y.tobytes())
 
 
 @ieee_mode
-def _compared(fuzzer: Fuzzer, problem: Any, out: Any, lse: Any) -> Outcome:
-    if fuzzer.exact and fuzzer.recipe is not None:
-        # Deriving the limits costs several emulations, and an output with the very same bytes needs none.
-        golden = emulate(problem, fuzzer.recipe)
-        if _identical(out, golden.out) and (lse is None or _identical(lse, golden.lse)):
-            return Outcome(problem, "exact" if (np.abs(to_float32(out)) > 0).any() else "blind")
-    judge = Judge(problem, fuzzer.recipe)
+def _compared(fuzzer: Fuzzer, problem: Problem, outputs: dict[str, Array]) -> Outcome:
+    golden = emulate(problem, fuzzer.recipe) if fuzzer.recipe and (fuzzer.exact or fuzzer.exact_lse) else None
+    # Deriving the limits costs several emulations, and an output with the very same bytes needs none.
+    if golden is not None and all(_identical(x, golden[name]) for name, x in outputs.items()):
+        return Outcome(problem, "exact" if (np.abs(to_float32(golden.out)) > 0).any() else "blind")
+    if fuzzer.recipe is not None and golden is None:
+        # A recipe that refuses the problem is no finding about the kernel.
+        emulate(problem, fuzzer.recipe)
     try:
-        verdict = judge.verdict(out, lse, fuzzer.exact, frozenset(fuzzer.allow))
+        verdict = check(problem, outputs, fuzzer.recipe, allow=fuzzer.allow, exact=fuzzer.exact)
     except (ValueError, TypeError) as error:
+        if not is_refusal(error):
+            raise
         return Outcome(problem, "error", f"the kernel's result cannot be judged: {error}")
     if verdict.status == "fail":
         beyond_limits = any(not finding.ok and finding.name != "bits" for finding in verdict.findings)
-        return Outcome(problem, "wrong" if beyond_limits else "bits", str(verdict), out, lse)
-    if fuzzer.exact_lse and lse is not None:
-        actual, expected = judge.lse_values(lse), judge.expected_lse
+        return Outcome(problem, "wrong" if beyond_limits else "bits", str(verdict), outputs)
+    for name in list(outputs)[1:] if fuzzer.exact_lse and golden is not None else ():
+        judge = Judge(problem, fuzzer.recipe)
+        actual, expected = judge.summary_values(outputs[name]), judge.expected_summary
         assert actual is not None and expected is not None
         if count := np.count_nonzero(differing(actual, expected)):
-            return Outcome(problem, "bits", f"FAIL: {count} values of the LSE have other bits", out, lse)
+            return Outcome(
+                problem, "bits", f"FAIL: {count} values of the {name.upper()} have other bits", outputs
+            )
     return Outcome(problem, "blind" if verdict.status == "blind" else "exact" if verdict.exact else "close")

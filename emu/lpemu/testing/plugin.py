@@ -22,8 +22,15 @@ class Session:
     seed: int | None = None
     replay: str | None = None
     failures: str | None = None
-    test: str | None = None
+    item: "pytest.Item | None" = None
     summaries: list[str] = field(default_factory=list)
+
+    @property
+    def test(self) -> str | None:
+        """Its name on pytest's command line. Only a fuzz test asks, so no other run needs a recent pytest."""
+        if (item := self.item) is None:
+            return None
+        return f"{os.path.relpath(item.path, item.config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
 
 
 session = Session()
@@ -55,9 +62,7 @@ def pytest_configure(config: "pytest.Config") -> None:
 def pytest_runtest_setup(item: "pytest.Item") -> None:
     for name in ("examples", "seed", "replay", "failures"):
         setattr(session, name, item.config.getoption(f"lpemu_{name}"))
-    session.test = (
-        f"{os.path.relpath(item.path, item.config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
-    )
+    session.item = item
 
 
 def pytest_runtest_teardown(item: "pytest.Item") -> None:
@@ -68,12 +73,12 @@ def pytest_runtest_teardown(item: "pytest.Item") -> None:
 
 def pytest_terminal_summary(terminalreporter: "TerminalReporter") -> None:
     lines = [
-        f"{report.nodeid}: {summary}"
+        f"{report.nodeid}: {entry[1]}"
         for reports in terminalreporter.stats.values()
         for report in reports
         if getattr(report, "when", None) == "teardown"
-        for name, summary in report.user_properties
-        if name == _PROPERTY
+        for entry in getattr(report, "user_properties", ())
+        if isinstance(entry, tuple | list) and len(entry) == 2 and str(entry[0]) == _PROPERTY
     ]
     if lines:
         terminalreporter.section("lpemu")

@@ -1,12 +1,12 @@
 """What became of one case, and of a whole fuzz run."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from lpemu.core.verdict import Status
 from lpemu.formats.arrays import Array
-from lpemu.verdict.verdict import Status
 
 # The ways to fail are an output beyond the limits, other bits alone, and no output.
 FAILURES = ("wrong", "bits", "crash", "hang", "error")
@@ -17,8 +17,8 @@ class Outcome:
     problem: Any
     kind: Literal["exact", "close", "blind", "unsupported", "wrong", "bits", "crash", "hang", "error"]
     text: str = ""
-    out: Array | None = None
-    lse: Array | None = None
+    # The kernel's, where they fail.
+    outputs: dict[str, Array] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

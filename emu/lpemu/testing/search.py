@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from lpemu.base import progress
 from lpemu.base.checks import whole_number
+from lpemu.core.problem import Problem
 from lpemu.testing.report import FAILURES, Failure, Outcome, Report
 
 EXAMPLES = 100
@@ -43,7 +44,7 @@ class _Stop(BaseException):
     """Leaves Hypothesis at once. It would shrink an Exception."""
 
 
-def fingerprint(problem: Any) -> str:
+def fingerprint(problem: Problem) -> str:
     return hashlib.sha256(pickle.dumps(problem)).hexdigest()
 
 
@@ -58,7 +59,7 @@ class _Search:
         # A case is run once. So Hypothesis's repeats cost nothing, and a kernel with a race cannot confuse it.
         self._seen: dict[str, Outcome | None] = {}
 
-    def visit(self, problem: Any) -> None:
+    def visit(self, problem: Problem) -> None:
         key = fingerprint(problem)
         if key not in self._seen:
             self._seen[key] = self._failure_of(problem)
@@ -72,7 +73,7 @@ class _Search:
         if outcome is not None:
             raise _Failing
 
-    def _failure_of(self, problem: Any) -> Outcome | None:
+    def _failure_of(self, problem: Problem) -> Outcome | None:
         try:
             outcome = self.judge(problem)
         except Exception as error:

@@ -8,7 +8,6 @@ file, whose expected outputs are the GPU's own.
 
 import argparse
 import dataclasses
-import functools
 import itertools
 import sys
 from collections import Counter
@@ -19,15 +18,13 @@ import numpy as np
 import lpemu as lp
 from lpemu.files.golden import make_golden
 from lpemu.files.inputs import read_inputs
-from lpemu.kernels.attention import AttentionKernel
-from lpemu.kernels.convert import ConvertKernel
-from lpemu.kernels.gemm import GemmKernel
 from lpemu.kernels.runner import device_name
-from lpemu.problems.generate_attention import quantize_attention
-from lpemu.testing.convert import conversions, judge_conversion
+from lpemu.kinds.attention.generate import quantize_attention
+from lpemu.kinds.attention.shipped import AttentionKernel
+from lpemu.kinds.gemm.shipped import GemmKernel
+from lpemu.kinds.quantize.shipped import ConvertKernel
+from lpemu.testing import Fuzzer
 from lpemu.testing.fuzzer import Fuzzer
-from lpemu.testing.search import search
-from lpemu.testing.shipped import comparison_for, limits_of
 
 SMALLEST_KEPT, LARGEST_KEPT = 8_000, 40_000
 
@@ -68,8 +65,8 @@ def compare(kernel, arguments, origin):
                 kept[variety(problem)] = np.frombuffer(content, np.uint8)
         return result
 
-    fuzzer = Fuzzer(recording, **comparison_for(kernel), name=str(kernel), failures=arguments.folder)
-    report = fuzzer.run(limits_of(kernel).problems(), arguments.examples, shrink_seconds=10)
+    fuzzer = Fuzzer(recording, **kernel.comparison(), name=str(kernel), failures=arguments.folder)
+    report = fuzzer.run(kernel.limits().problems(), arguments.examples, shrink_seconds=10)
     yield f"{report}; {outputs[0]:,} outputs", report.ok
     yield from ((f"  {count:5} {name}", True) for name, count in sorted(varieties.items()))
     np.savez_compressed(arguments.folder / f"{kernel.source}.npz", *kept.values())
@@ -91,9 +88,7 @@ def main():
 
     convert = ConvertKernel(backend=arguments.backend)
     origin = f"{device_name(arguments.backend)}; {convert.binary.compiler}"
-    report = search(
-        str(convert), functools.partial(judge_conversion, convert), conversions(convert), arguments.examples
-    )
+    report = Fuzzer(convert, exact=True).run(convert.limits().problems(), arguments.examples)
     results = [(origin, True), (str(report), report.ok)]
     for kernel_type in (GemmKernel, AttentionKernel):
         results += compare(kernel_type(backend=arguments.backend), arguments, origin)

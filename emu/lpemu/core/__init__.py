@@ -1,0 +1,1 @@
+"""What every kind of problem shares: its record, named outputs, recipes and faults."""

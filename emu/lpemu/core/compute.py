@@ -1,0 +1,32 @@
+"""The entry points for any problem's truth and bits."""
+
+import dataclasses
+
+from lpemu.core.problem import Problem
+from lpemu.core.recipes import RecipeLike, recipe_for
+from lpemu.core.registry import kind_of
+from lpemu.core.result import Result
+from lpemu.native.float_mode import ieee_mode
+
+
+@ieee_mode
+def truth(problem: Problem) -> Result:
+    """The float64 answer for the problem's exact inputs. Its last bits depend on the CPU's BLAS.
+
+    For a Quantize or a Transfer it is the bits that the definition gives.
+    """
+    return kind_of(problem).truth(problem)
+
+
+@ieee_mode
+def emulate(problem: Problem, recipe: RecipeLike | None = None) -> Result:
+    """The bits that a kernel following `recipe` gives. `result.evidence` says what backs them.
+
+    A Quantize or a Transfer takes no recipe.
+    """
+    kind = kind_of(problem)
+    if kind.emulation is None and recipe is None:
+        return dataclasses.replace(kind.truth(problem), evidence="defined")
+    if recipe is None:
+        raise TypeError(f"the bits of {kind.name} depend on the kernel; give a recipe from `lpemu recipes`")
+    return kind.emulated("a recipe is given").emulate(problem, recipe_for(problem, recipe))

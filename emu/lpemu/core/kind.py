@@ -1,0 +1,140 @@
+"""The record through which the rest of lpemu reaches a kind of problem. docs/architecture.md shows how to add one.
+
+A field that is a function of no arguments imports its part when it is called.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from lpemu.core.fault import Fault
+from lpemu.core.prediction import Errors, Grid, Statement
+from lpemu.core.problem import Problem
+from lpemu.core.recipe import Recipe
+from lpemu.core.result import Result
+from lpemu.core.space import Space
+from lpemu.core.verdict import Verdict
+from lpemu.formats.arrays import Array
+from lpemu.formats.devices import Device
+from lpemu.targets.record import Evidence, Target
+
+if TYPE_CHECKING:
+    import typer
+
+    from lpemu.core.limits import Limits
+
+P = TypeVar("P", bound=Problem)
+# The type of a kind's resolved recipes.
+R = TypeVar("R", bound=Recipe)
+
+
+@dataclass(frozen=True)
+class Predicted(Generic[P, R]):
+    """The main output is held to a careful kernel's error. A second one must be one number for each of its rows."""
+
+    grid: Callable[[P, R | None], Grid]
+    errors: Callable[[P, Device], Errors]
+    statement: Callable[[P, R], Statement]
+
+
+class Comparison(NamedTuple):
+    """One output of an exact kind. The arrays have one shape."""
+
+    # As unsigned integers that are equal where the bits are.
+    found: Array
+    # Where it holds what no right kernel gives, and the first few of those places in words.
+    wrong: Array
+    detail: str
+
+
+@dataclass(frozen=True)
+class Exact(Generic[P]):
+    """A definition says what each element may be, so there is no recipe and no tolerance."""
+
+    compare: Callable[[P, Mapping[str, Any]], Mapping[str, Comparison]]
+    # What a report calls the definition.
+    against: str
+    # The outputs of a kernel that does nothing.
+    idle: Callable[[P], Mapping[str, Array]]
+    # The right result that makes the choices which these outputs made. Faults are replayed on it.
+    nearest: Callable[[P, Mapping[str, Any]], Result] | None = None
+
+
+@dataclass(frozen=True)
+class Stages(Generic[P, R]):
+    """For budgets. Stage by stage, the output with everything up to it emulated and everything after it exact."""
+
+    checkpoints: Callable[[P, R, Result], Mapping[str, Array | None]]
+    # Brings a problem of real values to a recipe's own fp8, under the named scales.
+    quantized: Callable[[P, Any, str], P] | None = None
+    # From a problem and its source, where the rounding of the inputs is more than one stage.
+    input_checkpoints: Callable[[P, P], Mapping[str, Array]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Emulation(Generic[P, R]):
+    resolved_type: type[R]
+    recipes: Mapping[str, Recipe]
+    emulate: Callable[[P, R], Result]
+    # A recipe to replay faults with when the kernel's own is unknown.
+    stand_in: Callable[[], Callable[[P], R | None]]
+    stages: Callable[[], Stages[P, R]]
+    space: Callable[[], Space[P, R]] | None = None
+    # The evidence for each part of the target that a case runs on.
+    parts: Callable[[P, R], Mapping[str, Evidence]] = lambda problem, recipe: {}
+    # Shipped recipes without a name, whose evidence would hold for this one if it had their arithmetic.
+    vouchers: Callable[[R], Iterable[Recipe]] = lambda recipe: ()
+    # Recipes that are not named: from a text or a target, and from files by their suffix.
+    described: Callable[[str | Target], Recipe | None] = lambda description: None
+    readers: Mapping[str, Callable[[str], Recipe]] = field(default_factory=dict)
+    # Another target's own version of a recipe whose choices follow from its target.
+    remade_for: Callable[[Target, Any, P | None], Recipe | None] = lambda target, recipe, problem: None
+    # Takes a stored recipe's fields and its file's version to today's fields.
+    migrated: Callable[[dict[str, Any], int], dict[str, Any]] = lambda fields, version: fields
+
+
+@dataclass(frozen=True)
+class Cases(Generic[P]):
+    """Problems from keywords, as `lpemu golden` and a suite give them."""
+
+    keywords: Sequence[str]
+    # Takes the keywords and a recipe, which it may change.
+    build: Callable[[Mapping[str, Any], Any], tuple[P, Recipe | None]]
+    # Takes sources, the keywords and a recipe to the value of the keyword "inputs".
+    read_inputs: Callable[[list[Any], Mapping[str, Any], Any], dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind(Generic[P, R]):
+    problem: type[P]
+    truth: Callable[[P], Result]
+    judging: Predicted[P, R] | Exact[P]
+    emulation: Emulation[P, R] | None = None
+    faults: Callable[[], Sequence[Fault]]
+    # The default limits of its Hypothesis strategy.
+    limits: Callable[[], "Limits"]
+    cases: Callable[[], Cases[P]] | None = None
+    # `lpemu golden NAME`, which returns a Request.
+    command: Callable[[], "typer.Typer"] | None = None
+    # Its kernel among those that ship.
+    shipped: Callable[[], type[Any]] | None = None
+    # Other people's checks, by name.
+    criteria: Callable[[], Mapping[str, Callable[[P, Mapping[str, Any]], Verdict]]] = dict
+    # The fields that hold its main inputs, and properties that an export lists beside the fields.
+    operands: tuple[str, ...] = ()
+    derived: tuple[str, ...] = ()
+    # The records that its fields may hold, where those hold arrays in turn.
+    records: tuple[type, ...] = ()
+    # The axis along which a tensor's rows lie, from the tensor's name and rank.
+    row_axis: Callable[[P, str, int], int] = lambda problem, name, rank: rank - 2
+
+    @property
+    def name(self) -> str:
+        return self.problem.kind
+
+    def emulated(self, purpose: str) -> Emulation[P, R]:
+        if self.emulation is None:
+            raise ValueError(
+                f"{purpose}, but a {self.name} problem has no recipe: its definition gives its bits"
+            )
+        return self.emulation

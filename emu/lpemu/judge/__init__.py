@@ -1,0 +1,1 @@
+"""Verdicts, explanations, budgets and the search for a recipe, for any kind of problem."""

@@ -1,0 +1,144 @@
+"""An error budget, several of them side by side, and their tables."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lpemu.base.html_table import html_table
+from lpemu.core.verdict import json_safe
+from lpemu.formats.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """What one stage adds to the output's error. A stage that makes an output non-finite has `rms` Inf."""
+
+    name: str
+    # ‖error‖ / ‖truth‖.
+    rms: float
+    largest: float
+    # ⟨error, truth⟩ / ‖truth‖²: the part that scales the output, and so does not average out.
+    gain: float
+    # ⟨error, total error⟩ / ‖total error‖². Shares add up to 1; a stage that undoes another's is negative.
+    share: float
+    # float64, shaped like the output.
+    error: Array = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Budget:
+    """The stages' errors add up to the total, element by element. `budget["exp2"]` gives one stage."""
+
+    problem: str
+    recipe: str
+    evidence: str
+    stages: tuple[Stage, ...]
+    total: Stage
+
+    def __getitem__(self, name: str) -> Stage:
+        named = {stage.name: stage for stage in (*self.stages, self.total)}
+        if name not in named:
+            raise KeyError(f"no stage {name!r}; choose from {', '.join(named)}")
+        return named[name]
+
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(self.stages)
+
+    @property
+    def dominant(self) -> Stage:
+        return max(self.stages, key=lambda stage: stage.rms)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for strict JSON: Inf and NaN become strings."""
+        figures = ("rms", "largest", "gain", "share")
+        *stages, total = (
+            {name: json_safe(getattr(stage, name)) for name in figures} for stage in (*self, self.total)
+        )
+        about = {"problem": self.problem, "recipe": self.recipe, "evidence": self.evidence}
+        return about | {
+            "stages": dict(zip((stage.name for stage in self), stages, strict=True)),
+            "total": total,
+        }
+
+    def _table(self) -> tuple[str, list[str], list[list[str]], str]:
+        rows = [
+            [
+                stage.name,
+                _figure(stage.rms),
+                _figure(stage.largest),
+                _figure(stage.gain, "+"),
+                _percent(stage.share),
+            ]
+            for stage in (*self.stages, self.total)
+        ]
+        note = f"Evidence for this arithmetic: {self.evidence}. RMS and gain are relative to the truth."
+        return f"{self.recipe}: {self.problem}", ["stage", "RMS", "largest", "gain", "share"], rows, note
+
+    def __repr__(self) -> str:
+        return _text_table(*self._table())
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._table())
+
+
+class Budgets(Mapping[str, Budget]):
+    """Budgets by label, shown side by side."""
+
+    def __init__(self, budgets: Mapping[str, Budget]) -> None:
+        if not budgets:
+            raise ValueError("there is nothing to compare; give at least one recipe")
+        self._budgets = {str(label): budget for label, budget in budgets.items()}
+
+    def __getitem__(self, label: str) -> Budget:
+        return self._budgets[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._budgets)
+
+    def __len__(self) -> int:
+        return len(self._budgets)
+
+    @property
+    def stage_names(self) -> list[str]:
+        longest_first = sorted(self.values(), key=lambda budget: -len(budget.stages))
+        return list(dict.fromkeys(stage.name for budget in longest_first for stage in budget))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {label: budget.to_dict() for label, budget in self.items()}
+
+    def _table(self) -> tuple[str, list[str], list[list[str]], str]:
+        columns = [
+            {stage.name: _figure(stage.rms) for stage in (*budget, budget.total)} for budget in self.values()
+        ]
+        rows = [
+            [name, *(column.get(name, "") for column in columns)] for name in (*self.stage_names, "total")
+        ]
+        rows.append(["total gain", *(_figure(budget.total.gain, "+") for budget in self.values())])
+        rows.append(["evidence", *(budget.evidence for budget in self.values())])
+        problems = {budget.problem for budget in self.values()}
+        caption = problems.pop() if len(problems) == 1 else "Error by stage"
+        return caption, ["stage", *self], rows, "RMS error and gain, relative to the truth."
+
+    def __repr__(self) -> str:
+        return _text_table(*self._table())
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._table())
+
+
+def _figure(value: float, sign: str = "") -> str:
+    return "" if math.isnan(value) else f"{value:{sign}.2e}" if value else "0"
+
+
+def _percent(share: float) -> str:
+    return "" if math.isnan(share) else f"{share:z.1%}"
+
+
+def _text_table(caption: str, headings: list[str], rows: list[list[str]], note: str) -> str:
+    first, *widths = (max(map(len, column)) for column in zip(headings, *rows, strict=True))
+    lines = [
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for name, *cells in (headings, *rows)
+    ]
+    return "\n".join([caption, "", *lines, "", note])

@@ -1,0 +1,170 @@
+"""Splits an emulation's error by stage.
+
+A stage's error is the step from one of its kind's checkpoints to the next, so it is measured on the values that
+really reach it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+
+from lpemu.core.compute import emulate, truth
+from lpemu.core.kind import Stages
+from lpemu.core.problem import Problem, main_output
+from lpemu.core.recipe import Recipe
+from lpemu.core.recipes import RecipeLike, get_recipe, on_target, recipe_for
+from lpemu.core.registry import kind_of
+from lpemu.formats.arrays import Array
+from lpemu.judge.budget.record import Budget, Budgets, Stage
+from lpemu.native.float_mode import ieee_mode
+from lpemu.targets.catalogue import TargetLike, get_target
+from lpemu.targets.record import Target
+
+Several: TypeAlias = list[Any] | tuple[RecipeLike, ...] | dict[str, Any]
+Recipes: TypeAlias = RecipeLike | Several
+Targets: TypeAlias = Sequence[TargetLike] | None
+
+
+@overload
+def budget(
+    problem: Problem, recipe: Several, *, source: Problem | None = None, quantize: str | None = None
+) -> Budgets: ...
+@overload
+def budget(
+    problem: Problem, recipe: RecipeLike, *, source: Problem | None = None, quantize: str | None = None
+) -> Budget: ...
+@overload
+def budget(
+    problem: Problem,
+    recipe: Recipes,
+    *,
+    source: Problem | None = None,
+    quantize: str | None = None,
+    targets: Sequence[TargetLike],
+) -> Budgets: ...
+def budget(
+    problem: Problem,
+    recipe: Recipes,
+    *,
+    source: Problem | None = None,
+    quantize: str | None = None,
+    targets: Targets = None,
+) -> Budget | Budgets:
+    """Where the error of `emulate(problem, recipe)` comes from. Outputs whose truth is not finite are left out.
+
+    The inputs count as exact, unless `source` gives the same problem before they were quantized. Or the
+    problem is itself the source, and `quantize` names the scales with which to bring it to each recipe's
+    own fp8: those of `quantize_attention` or `quantize_gemm`.
+
+    A list of recipes, or a dict of them by label, gives `Budgets`, side by side. So does `targets`, which
+    runs each recipe on each of those GPUs.
+    """
+    kind = kind_of(problem)
+    stages = kind.emulated("a budget splits a recipe's error").stages()
+    if source is not None and (kind_of(source), main_output(source).shape) != (
+        kind,
+        main_output(problem).shape,
+    ):
+        raise ValueError(f"source is {source!r}; it must be {problem!r} before its inputs were quantized")
+    if quantize is not None:
+        if source is not None or stages.quantized is None:
+            raise ValueError(f"quantize={quantize!r} takes attention or a GEMM, and no source besides")
+        source = problem
+    recipes = _labelled(recipe, targets, problem)
+    reference = truth(problem if source is None else source).out
+    budgets = {
+        label: _budget(
+            stages,
+            stages.quantized(problem, one, quantize)
+            if stages.quantized and quantize is not None
+            else problem,
+            one,
+            source,
+            reference,
+        )
+        for label, one in recipes.items()
+    }
+    several = targets is not None or isinstance(recipe, list | tuple | Mapping)
+    return Budgets(budgets) if several else budgets.popitem()[1]
+
+
+def _labelled(given: Any, targets: Targets, problem: Problem) -> dict[str, Recipe]:
+    if isinstance(given, Mapping):
+        pairs = [(str(label), get_recipe(one)) for label, one in given.items()]
+    else:
+        pairs = [(one.name, one) for one in map(get_recipe, _listed(given))]
+    if targets is not None:
+        pairs = [
+            (
+                f"{label} on {target}" if len(pairs) > 1 else target.name,
+                _moved(one, target, problem),
+            )
+            for label, one in pairs
+            for target in map(get_target, _listed(targets))
+        ]
+    labels = [label for label, _ in pairs]
+    return {
+        label if labels.count(label) == 1 else f"{label} #{number}": one
+        for number, (label, one) in enumerate(pairs, 1)
+    }
+
+
+def _moved(recipe: Recipe, target: Target, problem: Problem) -> Recipe:
+    moved = on_target(recipe, target, problem)
+    is_changed = moved is not recipe and moved.name.endswith(" (changed)")
+    return moved.replace(name=f"{recipe} on {target}") if is_changed else moved
+
+
+def _listed(given: Any) -> Sequence[Any]:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+@ieee_mode
+def _budget(
+    kind: Stages[Any, Any], problem: Problem, recipe: Recipe, source: Problem | None, reference: Array
+) -> Budget:
+    recipe = recipe_for(problem, recipe)
+    inputs: Mapping[str, Array] = {}
+    result = emulate(problem, recipe)
+    if source is not None:
+        inputs = (
+            kind.input_checkpoints(problem, source)
+            if kind.input_checkpoints
+            else {"input quantization": truth(problem).out}
+        )
+    checkpoints = {**inputs, **kind.checkpoints(problem, recipe, result), "output rounding": result.out}
+    total = _step(reference, result.out.astype(np.float64))
+    judged = np.where(np.isfinite(reference), reference, 0)
+    stages, before = [], reference
+    for name, checkpoint in checkpoints.items():
+        assert checkpoint is not None
+        # Once an output is not finite, no later stage is blamed for it.
+        after = np.where(np.isfinite(before), checkpoint.astype(np.float64), before)
+        stages.append(_stage(name, _step(before, after), judged, total))
+        before = after
+    evidence = result.evidence or "assumed"
+    return Budget(
+        problem.describe(), recipe.name, evidence, tuple(stages), _stage("total", total, judged, total)
+    )
+
+
+def _step(before: Array, after: Array) -> Array:
+    return np.where(np.isfinite(before), after - before, 0)
+
+
+def _stage(name: str, error: Array, reference: Array, total: Array) -> Stage:
+    if not np.isfinite(error).all():
+        return Stage(name, math.inf, math.inf, math.nan, math.nan, error)
+    if not error.any():
+        return Stage(name, 0.0, 0.0, 0.0, 0.0, error)
+    energy = np.sum(reference * reference)
+    return Stage(
+        name,
+        rms=float(np.sqrt(np.sum(error * error) / energy)),
+        largest=float(abs(error).max()),
+        gain=float(np.sum(error * reference) / energy),
+        share=float(np.sum(error * total) / np.sum(total * total)),
+        error=error,
+    )

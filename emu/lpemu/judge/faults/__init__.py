@@ -1,0 +1,1 @@
+"""The catalogue of faults, and the explanation of a wrong output."""

@@ -1,0 +1,47 @@
+"""Explains a wrong output of an exact kind: a fault fits if it is wrong in the same places, with the same bits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lpemu.core.compute import truth
+from lpemu.core.kind import Comparison, Exact
+from lpemu.core.prediction import Grid
+from lpemu.core.problem import Problem
+from lpemu.core.verdict import Verdict
+from lpemu.judge.faults.catalogue import faults_for
+from lpemu.judge.faults.explanation import Explanation, Suspect
+from lpemu.judge.faults.shape import error_shape
+
+_CLEAR_SHARE = 0.9
+
+
+def explain_exact(
+    problem: Problem, judging: Exact[Any], outputs: Mapping[str, Any], verdict: Verdict
+) -> Explanation:
+    seen, fits = judging.compare(problem, outputs), []
+    correct = judging.nearest(problem, outputs) if judging.nearest else truth(problem)
+    for fault in faults_for(problem.kind).values() if verdict.status == "fail" else ():
+        forms = fault.forms(problem, None, correct)
+        shares = {form: _share(seen, judging.compare(problem, result.outputs)) for form, result in forms}
+        if shares and max(shares.values()) >= _CLEAR_SHARE:
+            form = max(shares, key=shares.__getitem__)
+            fits.append((shares[form], fault, form))
+    best = [fit for fit in fits if fit[0] == max(share for share, _, _ in fits)]
+    suspects = [
+        Suspect(
+            fault.name, fault.description, form, share, tuple(x.name for _, x, _ in best if x is not fault)
+        )
+        for share, fault, form in best
+    ]
+    name = next((name for name, x in seen.items() if x.wrong.any()), next(iter(seen)))
+    errors = seen[name].wrong.reshape(1, -1, seen[name].wrong.shape[-1]).astype(np.float32)
+    grid = Grid(lambda array: array, lambda _, row, column: (row, column), "output", lambda _: name)
+    return Explanation(suspects, verdict, error_shape(grid, errors, 0), errors)
+
+
+def _share(seen: Mapping[str, Comparison], replay: Mapping[str, Comparison]) -> float:
+    places = {name: x.wrong | replay[name].wrong for name, x in seen.items()}
+    same = sum(np.count_nonzero((x.found == replay[name].found)[places[name]]) for name, x in seen.items())
+    return float(same / max(sum(map(np.count_nonzero, places.values())), 1))

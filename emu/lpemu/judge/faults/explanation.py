@@ -1,0 +1,77 @@
+"""What `explain` returns: a list of suspects that also carries the verdict and the error's shape."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lpemu.core.verdict import Verdict, json_safe
+from lpemu.formats.arrays import Array
+from lpemu.judge.faults.shape import Shape
+
+
+@dataclass(frozen=True)
+class Suspect:
+    name: str
+    description: str
+    # Which of the fault's forms fits, if it has several.
+    form: str
+    # The share of the squared error that the fault accounts for.
+    share: float
+    # Other suspects that this case cannot tell it from.
+    ties: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        form = f" ({self.form})" if self.form else ""
+        ties = f" This case cannot tell it from {', '.join(self.ties)}." if self.ties else ""
+        return f"{self.name}{form} accounts for {self.share:.1%} of the error. {self.description}.{ties}"
+
+
+class Explanation(list[Suspect]):
+    """The suspects, likeliest first; empty if none fits."""
+
+    def __init__(
+        self,
+        suspects: Iterable[Suspect],
+        verdict: Verdict,
+        shape: Shape,
+        errors: Array,
+        notes: Iterable[str] = (),
+    ) -> None:
+        super().__init__(suspects)
+        self.verdict, self.shape, self.notes = verdict, shape, tuple(notes)
+        # [groups, rows, columns], in units of each row's RMS.
+        self.errors = errors
+
+    @property
+    def conclusion(self) -> str:
+        """What to say in place of a list of suspects."""
+        return (
+            "No fault in the catalogue fits."
+            if self.verdict.status == "fail"
+            else "There is nothing to explain."
+        )
+
+    def __repr__(self) -> str:
+        suspects = [f"  {rank}. {suspect}" for rank, suspect in enumerate(self, 1)]
+        lines = ["Suspects:", *suspects] if suspects else [self.conclusion]
+        return "\n".join([repr(self.verdict), f"Shape: {self.shape}", *lines, *self.notes])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict.to_dict(),
+            "suspects": [json_safe(dataclasses.asdict(suspect)) for suspect in self],
+            "shape": json_safe(dataclasses.asdict(self.shape) | {"summary": str(self.shape)}),
+            "notes": list(self.notes),
+        }
+
+    def to_html(self, title: str = "lpemu report") -> str:
+        """One self-contained page."""
+        from lpemu.judge.faults.report import page
+
+        return page(self, title)
+
+    def _repr_html_(self) -> str:
+        from lpemu.judge.faults.report import body
+
+        return body(self)

@@ -1,0 +1,1 @@
+"""The search for the recipe that gives a kernel's bits."""

@@ -1,0 +1,1 @@
+"""One folder for each kind of problem. Each exports its record as `kind.KIND`."""

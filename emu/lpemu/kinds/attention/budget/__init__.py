@@ -1,0 +1,1 @@
+"""Attention's error by stage."""

@@ -1,0 +1,89 @@
+"""Attention's output with more and more of its stages taken from the emulation."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from lpemu.core.kind import Stages
+from lpemu.core.result import Result
+from lpemu.formats.arrays import Array
+from lpemu.kinds.attention.budget.job import CONTINUATIONS, FROM_SCORES, Continuation
+from lpemu.kinds.attention.emulate.job import ROWS_AT_ONCE
+from lpemu.kinds.attention.emulate.launch import Observer, launch
+from lpemu.kinds.attention.emulate.plan import LOG2_E, Plan, make_plan
+from lpemu.kinds.attention.generate import quantize_attention
+from lpemu.kinds.attention.problem import Attention, heads_first
+from lpemu.kinds.attention.recipe import AttentionRecipe, ResolvedAttention
+from lpemu.kinds.attention.suited import suited_to
+from lpemu.kinds.attention.truth import real_values
+from lpemu.native.cpu import LANES, round_up
+from lpemu.native.routine import Routine, scratch
+
+_OBSERVE = Routine("lpemu.kinds.attention.budget.routine", "observe")
+
+
+def checkpoints(problem: Attention, recipe: ResolvedAttention, result: Result) -> dict[str, Array | None]:
+    plan = make_plan(problem, recipe)
+    values = _padded_values(problem)
+    # The sink is a part with no values. Without splits, the kernel's own sum already holds it.
+    log_total = np.full((CONTINUATIONS, *problem.lse_shape), -np.inf)
+    if problem.sink is not None:
+        lacking = slice(None) if recipe.splits > 1 else FROM_SCORES
+        log_total[lacking] = problem.sink[:, None].astype(np.float64) * LOG2_E
+    out = np.zeros((*log_total.shape, problem.v_dim))
+    for split in range(recipe.splits):
+        sums, totals, frames = _continue_exactly(plan, split, values)
+        joined = np.logaddexp2(log_total, frames + np.log2(totals))
+        shift = np.where(joined == -np.inf, 0, joined)
+        out *= np.exp2(log_total - shift)[..., None]
+        out += sums[..., : problem.v_dim] * np.where(totals == 0, 0, np.exp2(frames - shift))[..., None]
+        log_total = joined
+    from_scores, from_p, from_rounded_p = (heads_first(x, problem.out_layout) for x in out)
+    return {
+        "first product": from_scores,
+        "exp2": from_p,
+        "P quantization": from_rounded_p,
+        "second product": result.unrounded,
+    }
+
+
+def quantized(problem: Attention, recipe: AttentionRecipe, descales: Any) -> Attention:
+    if problem.descales != "none":
+        raise ValueError(f"quantize={descales!r} needs a problem of real values, not {problem!r}")
+    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+    return quantize_attention(scales=descales, **(fields | suited_to(recipe)))
+
+
+def _padded_values(problem: Attention) -> Array:
+    values = np.zeros((*problem.codes[2].shape[:3], round_up(problem.v_dim, LANES)))
+    for index, (batch, _, keys) in enumerate(problem.sequences):
+        values[batch, :, keys.slice, : problem.v_dim] = real_values(problem, "v", index)
+    return values
+
+
+def _continue_exactly(plan: Plan, split: int, values: Array) -> tuple[Array, Array, Array]:
+    rows, lanes = (CONTINUATIONS, *plan.problem.lse_shape), CONTINUATIONS * ROWS_AT_ONCE
+    sums, totals, frames = np.zeros((*rows, values.shape[-1])), np.zeros(rows), np.zeros(rows)
+
+    def for_one_thread(key_tile: int, width: int) -> Continuation:
+        return Continuation(
+            row_count=plan.rows.multiplier.size,
+            multipliers=plan.rows.multiplier,
+            first_sums=plan.rows.first_sum,
+            values=values,
+            key_extent=values.shape[2],
+            sums=sums,
+            totals=totals,
+            frames=frames,
+            lane_sums=scratch(lanes * width, np.float64),
+            lane_totals=scratch(lanes, np.float64),
+            lane_frames=scratch(lanes, np.float64),
+            weights=scratch(key_tile * LANES, np.float64),
+        )
+
+    launch(plan, split, observer=Observer(_OBSERVE, for_one_thread))
+    return sums, totals, frames
+
+
+STAGES = Stages(checkpoints, quantized)

@@ -1,0 +1,147 @@
+"""An attention case from keywords: those of `lpemu golden attention`, and of a case in a suite."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from lpemu.base.checks import unknown
+from lpemu.core.kind import Cases
+from lpemu.core.recipe import Recipe
+from lpemu.core.scalings import plain_scaling
+from lpemu.files.golden import is_golden, load
+from lpemu.files.inputs import Source, read_inputs
+from lpemu.formats.arrays import dtype_of
+from lpemu.formats.record import get_format
+from lpemu.kinds.attention.ck.flags import parse_ck_flags
+from lpemu.kinds.attention.ck.problem import ck_attention
+from lpemu.kinds.attention.generate import (
+    SCALINGS,
+    quantize_attention,
+    random_attention,
+    sensitive_bias,
+    sensitive_sink,
+)
+from lpemu.kinds.attention.mask import parse_mask
+from lpemu.kinds.attention.problem import Attention
+from lpemu.kinds.attention.suited import suited_to
+
+_TENSORS = ("q", "k", "v", "q_descale", "k_descale", "v_descale", "sink", "bias", "alibi")
+_BLOCKS = ("q_block", "kv_block")
+_FOR_GENERATED = (
+    *(x for x in inspect.signature(random_attention).parameters if x != "recipe"),
+    "prefix",
+    "quantize",
+)
+_FOR_CK = ("ck", "seed", "sink", *_BLOCKS)
+_FOR_INPUTS = (
+    *(
+        "inputs",
+        "quantize",
+        "seed",
+        "format",
+        "out_format",
+        "mask",
+        "prefix",
+        "sink",
+        "bias",
+        "scale",
+        "softcap",
+    ),
+    *("layout", "out_layout", "mode", "queries", "keys", "q_padded_lengths", "kv_padded_lengths", *_BLOCKS),
+)
+KEYWORDS = tuple(dict.fromkeys((*_FOR_GENERATED, *_FOR_CK, *_FOR_INPUTS)))
+
+
+def read_case_inputs(sources: list[Source], options: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """Arguments of `Attention` from files: their tensors or, from a golden file, its whole problem."""
+    if len(sources) == 1 and sources[0].name is None and is_golden(sources[0].path):
+        problem = load(sources[0].path).problem
+        if not isinstance(problem, Attention):
+            raise ValueError(f"{sources[0].path} is a golden file for {problem.kind}, not attention")
+        return {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+    # When quantizing, `format` is what the inputs become, and says nothing of what the files hold.
+    format = None if "quantize" in options else _with_flavour(options, recipe).get("format")
+    return read_inputs(sources, _TENSORS, required="qkv", format=dict.fromkeys("qkv", format))
+
+
+def build(options: Mapping[str, Any], recipe: Recipe) -> tuple[Attention, Recipe]:
+    """From CK's flags (`ck`), from what `read_case_inputs` gave (`inputs`), or else generated."""
+    suited, options = suited_to(recipe), _with_flavour(options, recipe)
+    source = next((name for name in ("ck", "inputs") if name in options), "")
+    allowed = {"ck": _FOR_CK, "inputs": _FOR_INPUTS, "": _FOR_GENERATED}[source]
+    for name in options:
+        if name not in KEYWORDS:
+            raise unknown("option for attention", name, KEYWORDS)
+        if name not in allowed:
+            reason = "whose flags describe the case" if source == "ck" else "whose tensors decide it"
+            raise ValueError(f"the option {name} cannot be combined with {source}, {reason}")
+    if "prefix" in options:
+        if (mask := parse_mask(options.get("mask"))) is None:
+            raise ValueError("a prefix needs a mask with a window, such as b:128,0")
+        options["mask"] = dataclasses.replace(mask, prefix=options.pop("prefix"))
+    if source == "ck":
+        return _from_ck(options, recipe, suited)
+    if source == "inputs":
+        return _from_inputs(options, suited), recipe
+    names = [name for name in ("scales", "descales", "quantize") if name in options]
+    scalings = {plain_scaling(options.pop(name), SCALINGS) for name in names}
+    if len(scalings) > 1:
+        raise ValueError(
+            f"{' and '.join(names)} differ; for generated inputs they mean the same, so give one"
+        )
+    return random_attention(recipe=recipe, scales=next(iter(scalings), None), **options), recipe
+
+
+def _with_flavour(options: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """The format "fp8" is the e4m3 of the recipe's target."""
+    vague = [name for name in ("format", "out_format") if options.get(name) == "fp8"]
+    return dict(options) | dict.fromkeys(vague, suited_to(recipe)["format"])
+
+
+def _from_ck(options: dict[str, Any], recipe: Recipe, suited: dict[str, Any]) -> tuple[Attention, Recipe]:
+    flags = parse_ck_flags(options.pop("ck"))
+    sink = options.pop("sink", None)
+    init_sink = int(sink) if isinstance(sink, bool) else flags.init_sink
+    flags = dataclasses.replace(flags, seed=options.pop("seed", flags.seed), init_sink=init_sink)
+    if flags.num_splits > 1:
+        recipe = recipe.replace(splits=flags.num_splits)
+    # CK's host code converts as its kernels do, which for gfx942 means truncating to bf16.
+    rounding: Any = "toward_zero" if recipe.target.name == "gfx942" else "nearest_even"
+    problem = ck_attention(flags, bf16_rounding=rounding, **suited | options)
+    return problem if sink is None or isinstance(sink, bool) else dataclasses.replace(
+        problem, sink=sink
+    ), recipe
+
+
+def _from_inputs(options: dict[str, Any], suited: dict[str, Any]) -> Attention:
+    given, kind, seed = dict(options.pop("inputs")), options.pop("quantize", None), options.pop("seed", 0)
+    format, bias = options.pop("format", None), options.pop("bias", None)
+    wants_sink = options.get("sink") is True
+    if isinstance(options.get("sink"), bool):
+        options["sink"] = None
+    if "layout" in options and given.get("layout", options["layout"]) != options["layout"]:
+        raise ValueError(f"the golden file's layout is {given['layout']}, and cannot be changed")
+    renamed = {"queries": "q_lengths", "keys": "kv_lengths"}
+    for name, value in options.items():
+        given[renamed.get(name, name)] = [value] if name in renamed and isinstance(value, int) else value
+    arguments = {name: suited[name] for name in _BLOCKS} | given
+    if kind is not None:
+        rules = {"format": format or suited["format"], "v_powers_of_two": suited["v_powers_of_two"]}
+        problem = quantize_attention(scales=kind, **rules, **arguments)
+    elif format is not None and any(_differs(given[name], format) for name in "qkv"):
+        problem = quantize_attention(scales="none", format=format, **arguments)
+    else:
+        problem = Attention(**arguments)
+    if wants_sink:
+        problem = dataclasses.replace(problem, sink=sensitive_sink(seed, problem))
+    if bias is not None:
+        problem = dataclasses.replace(problem, **sensitive_bias(seed, problem, bias))
+    return problem
+
+
+def _differs(tensor: Any, format: str) -> bool:
+    return hasattr(tensor, "dtype") and tensor.dtype != dtype_of(get_format(format))
+
+
+CASES = Cases(KEYWORDS, build, read_case_inputs)

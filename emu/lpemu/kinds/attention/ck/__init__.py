@@ -1,0 +1,1 @@
+"""What is particular to Composable Kernel's attention example."""

@@ -1,0 +1,1 @@
+"""The emulation of a flash attention kernel."""

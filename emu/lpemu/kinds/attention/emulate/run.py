@@ -1,0 +1,29 @@
+"""Emulates attention: plan, loop, merge of the splits, and the output's rounding."""
+
+from collections.abc import Callable
+
+from lpemu.core.result import Result
+from lpemu.core.rounding import round_output
+from lpemu.kinds.attention.emulate.launch import every_row, launch
+from lpemu.kinds.attention.emulate.merge import merge
+from lpemu.kinds.attention.emulate.plan import Plan, make_plan
+from lpemu.kinds.attention.problem import Attention
+from lpemu.kinds.attention.recipe import ResolvedAttention
+from lpemu.targets.exp2 import exp2_of
+from lpemu.targets.record import Evidence, weakest
+
+
+def emulate(problem: Attention, recipe: ResolvedAttention) -> Result:
+    return run_plan(make_plan(problem, recipe))
+
+
+def parts_of(plan: Plan) -> dict[str, Evidence]:
+    units = weakest([unit.evidence for unit in plan.units])
+    return {"matrix unit": units, "exp2": exp2_of(plan.recipe.target).evidence}
+
+
+def run_plan(plan: Plan, choose_rows: Callable[[int, int], range] = every_row) -> Result:
+    parts = [launch(plan, split, choose_rows) for split in range(plan.recipe.splits)]
+    unrounded, lse = parts[0] if len(parts) == 1 else merge(plan, parts)
+    out = round_output(unrounded, plan.problem.out_format, plan.recipe.out_rounding)
+    return Result(out, lse, unrounded, weakest([plan.recipe.evidence, *parts_of(plan).values()]))

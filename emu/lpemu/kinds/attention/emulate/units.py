@@ -1,0 +1,71 @@
+"""Which of the target's instructions compute the two products."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+from lpemu.formats.blocks import Quantized
+from lpemu.formats.record import E8M0, FP32, Format
+from lpemu.kinds.attention.problem import Attention
+from lpemu.kinds.attention.recipe import ResolvedAttention
+from lpemu.targets.record import Target, Unit
+from lpemu.targets.rules import AlignedSum, ExactSum, Rule
+
+
+class Units(NamedTuple):
+    qk: Unit
+    pv: Unit
+
+
+def choose_units(problem: Attention, recipe: ResolvedAttention, p_format: Format) -> Units:
+    q_format, k_format, v_format = problem.formats
+    target, block = recipe.target, recipe.p_group
+    if FP32 in problem.formats and "fp32" not in target.formats:
+        raise ValueError(
+            f"target {target} cannot multiply fp32; quantize the inputs (--quantize bs, lp.quantize_attention), "
+            "or round them to a format that it has"
+        )
+    is_mx = isinstance(problem.q, Quantized)
+    for name, tensor in zip("qkv", problem.inputs, strict=True):
+        if isinstance(tensor, Quantized) and (tensor.block, tensor.scale_format) != (block, E8M0):
+            raise ValueError(
+                f"{name} has {tensor.scale_format} scales per {tensor.block}; {recipe} takes e8m0 per {block}"
+            )
+    v_on_operand = (
+        problem.v_descale is not None and problem.v_descale.ndim == 3 and recipe.v_block_descale == "e8m0"
+    )
+    qk = target.unit(q_format, k_format, FP32, block if is_mx else None, (E8M0, E8M0) if is_mx else ())
+    if not (is_mx or v_on_operand or recipe.p_scaling == "group"):
+        return Units(qk, target.unit(p_format, v_format))
+    if recipe.key_tile % block:
+        raise ValueError(
+            f"key_tile {recipe.key_tile} must be a multiple of p_group {block} where scales are used"
+        )
+    return Units(
+        qk, _scaled_unit(target, target.unit(p_format, v_format), block, p_format.name, v_format.name)
+    )
+
+
+def _scaled_unit(target: Target, unscaled: Unit, block: int, *formats: str) -> Unit:
+    for unit in target.units:
+        if unit.scale_block == block and unit.accumulator == "fp32" and set(formats) <= set(unit.formats):
+            return unit
+    return _scaled_in_software(unscaled, block)
+
+
+@functools.lru_cache(maxsize=64)
+def _scaled_in_software(unit: Unit, block: int) -> Unit:
+    """Without scale operands, a kernel sums each block from zero, multiplies by both scales and adds."""
+    partial_k = math.gcd(unit.partial_k or block, block)
+    rule = _shortened(unit.rule, partial_k)
+    return dataclasses.replace(unit, rule=rule, partial_k=partial_k, scale_block=block, scaling="a_then_b")
+
+
+def _shortened(rule: Rule, step: int) -> Rule:
+    """A longer step that is padded with zeros acts as a short one, since zeros set no exponent."""
+    if rule.step <= step or not isinstance(rule, AlignedSum | ExactSum):
+        return rule
+    if isinstance(rule, ExactSum) or rule.interleaved:
+        return dataclasses.replace(rule, step=step)
+    return dataclasses.replace(rule, step=step, groups=max(1, step * rule.groups // rule.step))

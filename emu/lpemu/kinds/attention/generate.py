@@ -1,0 +1,343 @@
+"""Attention problems made from a seed, or from float inputs. Both give the same bits on every machine."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lpemu.base.checks import unknown, whole_number
+from lpemu.core.random_numbers import BELL_PEAK, Stream, checked_shape, portable_log
+from lpemu.core.recipes import RecipeLike
+from lpemu.core.scalings import plain_scaling
+from lpemu.formats.arrays import Array, as_array
+from lpemu.formats.blocks import Quantized, quantize
+from lpemu.formats.convert import cast, to_float32
+from lpemu.formats.record import Format, FormatLike, get_format
+from lpemu.kinds.attention.mask import Mask, parse_mask, visible
+from lpemu.kinds.attention.problem import LONGEST_SEQUENCE, WIDEST_HEAD, Attention, heads_first
+from lpemu.kinds.attention.sequences import as_lengths
+from lpemu.kinds.attention.suited import suited_to, unscaled_format
+from lpemu.native.float_mode import ieee_mode
+
+SCALINGS = ("none", "tensor", "head", "row", "block", "mx")
+BIASES = ("none", "elementwise", "full", "alibi")
+MX_BLOCK = 32
+MOST_SEQUENCES = 1 << 16
+_USUAL: dict[str, Any] = {"format": "e4m3fn", "q_block": 128, "kv_block": 32, "v_powers_of_two": True}
+
+# Wide enough that any one key matters to some row, and narrow enough that no row rests on one key.
+_LOGIT_DEVIATION = 1.5
+_VALUE_DEVIATION = 2.0
+# Neither is a multiple of a tile or a block, and both span several.
+_USUAL_LENGTHS = 200, 333
+_WIDEST_TILE = 128
+_GAIN_LEVELS = 1009
+# Kernels divide by scale × q_descale × k_descale, which must stay a normal float32.
+_LEAST_DESCALE = {"q": 2.0**-52, "k": 2.0**-52, "v": 2.0**-100}
+
+
+@ieee_mode
+def random_attention(
+    seed: int = 0,
+    *,
+    recipe: RecipeLike | None = None,
+    format: FormatLike | None = None,
+    out_format: FormatLike | None = None,
+    scales: str | None = None,
+    descales: str | None = None,
+    batch: int | None = None,
+    heads: int | None = None,
+    kv_heads: int | None = None,
+    queries: int | Sequence[int] | None = None,
+    keys: int | Sequence[int] | None = None,
+    dim: int = 128,
+    v_dim: int | None = None,
+    mode: str = "batch",
+    mask: Mask | str | None = None,
+    sink: Any = False,
+    bias: str | bool | None = None,
+    layout: str = "bhsd",
+    out_layout: str | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    q_block: int | None = None,
+    kv_block: int | None = None,
+    v_powers_of_two: bool | None = None,
+    q_padded_lengths: Sequence[int] | None = None,
+    kv_padded_lengths: Sequence[int] | None = None,
+) -> Attention:
+    """A problem on which faults show: neighbouring descales differ, and a sink takes a fair share of each row.
+
+    `scales` is "none", "tensor", "head", "row", "block" or "mx"; by default "block" for fp8, "mx" below and "none"
+    above. CK's spellings work too: `descales`, and "pt", "ph" and "bs". With a `recipe`, the format and the blocks
+    are by default ones that it takes; without, e4m3fn, and 128 queries and 32 keys.
+    There are 2 sequences, and 4 heads on 2 KV heads; `heads` alone sets both counts.
+
+    `queries` and `keys` are a length or one per sequence, and either alone sets both. In group mode a single
+    length is the first and longest sequence's. With neither, they are long enough for the mask's window to
+    bite, and for whole tiles to lie between it and the prefix.
+
+    `sink=True` draws logits near ln(visible keys); numbers are used as given. `bias` is "elementwise" or True
+    (one plane for all heads, as in CK), "full" (a plane for each sequence and head) or "alibi".
+    """
+    if None not in (scales, descales):
+        raise ValueError("scales and descales are two names for one argument; give one")
+    descales = descales if scales is None else scales
+    usual = _USUAL | ({} if recipe is None else suited_to(recipe))
+    if recipe is not None and descales in (None, "none"):
+        usual["format"] = unscaled_format(recipe)
+    format, mask = get_format(usual["format"] if format is None else format), parse_mask(mask)
+    if descales is None:
+        descales = "none" if format.bits > 8 else "block" if format.bits == 8 else "mx"
+    v_powers_of_two = usual["v_powers_of_two"] if v_powers_of_two is None else v_powers_of_two
+    descales, blocks = _scaling(descales, format, v_powers_of_two)
+    usual |= blocks
+    if heads is None:
+        heads, kv_heads = (
+            (4, 2) if kv_heads is None else (2 * whole_number("kv_heads", kv_heads, 1), kv_heads)
+        )
+    heads, dim = whole_number("heads", heads, 1), whole_number("dim", dim, 1, WIDEST_HEAD)
+    kv_heads = heads if kv_heads is None else whole_number("kv_heads", kv_heads, 1)
+    v_dim = dim if v_dim is None else whole_number("v_dim", v_dim, 1, WIDEST_HEAD)
+
+    q_lengths, kv_lengths = _lengths(batch, queries, keys, mode, mask)
+    if mode == "group" and descales == "mx" and kv_padded_lengths is None:
+        kv_padded_lengths = [-(-length // MX_BLOCK) * MX_BLOCK for length in kv_lengths]
+    q_slots = as_lengths("q_padded_lengths", q_padded_lengths) or q_lengths
+    kv_slots = as_lengths("kv_padded_lengths", kv_padded_lengths) or kv_lengths
+    entries, extent = (1, sum) if mode == "group" else (len(q_lengths), max)
+    shapes = {
+        "q": (entries, heads, extent(q_slots), dim),
+        "k": (entries, kv_heads, extent(kv_slots), dim),
+        "v": (entries, kv_heads, extent(kv_slots), v_dim),
+    }
+    for name, shape in shapes.items():
+        checked_shape(name, shape)
+    # Untouched zeros cost no memory, and let the problem check its own geometry before anything is drawn.
+    q, k, v = (np.zeros(_in_layout(shape, layout), np.float16) for shape in shapes.values())
+    outline = Attention(
+        q,
+        k,
+        v,
+        scale=scale,
+        mask=mask,
+        q_block=usual["q_block"] if q_block is None else q_block,
+        kv_block=usual["kv_block"] if kv_block is None else kv_block,
+        softcap=softcap,
+        layout=layout,
+        out_layout=out_layout,
+        mode=mode,
+        q_lengths=q_lengths if mode == "group" or len(set(q_lengths)) > 1 else None,
+        kv_lengths=kv_lengths if mode == "group" or len(set(kv_lengths)) > 1 else None,
+        q_padded_lengths=q_padded_lengths,
+        kv_padded_lengths=kv_padded_lengths,
+    )
+    drawn: dict[str, Any] = sensitive_bias(seed, outline, bias, format) | {"out_format": out_format}
+    for name in "qkv":
+        drawn[name], drawn[f"{name}_descale"] = _draw(seed, name, outline, format, descales, v_powers_of_two)
+    drawn["sink"] = sensitive_sink(seed, outline) if sink is True else None if sink is False else sink
+    return dataclasses.replace(outline, **drawn)
+
+
+@ieee_mode
+def quantize_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    scales: str = "block",
+    *,
+    format: FormatLike = "e4m3fn",
+    v_powers_of_two: bool = True,
+    **options: Any,
+) -> Attention:
+    """The problem whose codes and descales best hold these float inputs. `options` are those of `Attention`.
+
+    A descale per "tensor", "head", "row" or "block" sends the largest magnitude under it to the
+    format's largest value. With `v_powers_of_two`, V's per-block descales are rounded up to powers of two, as
+    E8M0 operands need. A block of zeros gets the descale 1. "mx" scales each 32 elements by OCP's rule, and
+    "none" only rounds. Padding becomes zeros, and has no say in any descale. `sink=True` draws logits
+    near ln(visible keys).
+    """
+    format = get_format(format)
+    kind, blocks = _scaling(scales, format, v_powers_of_two)
+    options |= blocks
+    for name in ("q_descale", "k_descale", "v_descale"):
+        if options.get(name) is not None:
+            raise ValueError(f"{name} is given, but quantizing makes the descales; give real values alone")
+    draws_sink = options.get("sink") is True
+    if isinstance(options.get("sink"), bool):
+        options["sink"] = None
+    real = Attention(as_array(q, "q"), as_array(k, "k"), as_array(v, "v"), **options)
+    if draws_sink:
+        real = dataclasses.replace(real, sink=sensitive_sink(0, real))
+    values = {name: _live_values(real, name) for name in "qkv"}
+    made: dict[str, Any] = {"out_format": options.get("out_format")}
+    if kind in ("tensor", "head", "block"):
+        for name in "qkv":
+            ideal = _peaks(real, name, values[name], kind) / format.max
+            descale = np.where(ideal == 0, 1, np.maximum(ideal, _LEAST_DESCALE[name]))
+            if name == "v" and kind == "block" and v_powers_of_two:
+                fraction, exponent = np.frexp(descale)
+                descale = np.ldexp(1.0, exponent - (fraction == 0.5))
+            made[f"{name}_descale"] = descale
+        real = dataclasses.replace(real, **made)
+    for name, tensor in values.items():
+        for index, place in enumerate(_places(real, name)):
+            tensor[place] /= real.descale_along(name, index)[..., None]
+        if kind == "none" and (peak := np.abs(tensor).max()) > format.max * (1 + format.epsilon / 4):
+            raise ValueError(
+                f"{name} reaches {peak:g}, beyond {format}'s {format.max:g}; quantize with descales"
+            )
+        made[name] = _rounded(name, heads_first(tensor, real.layout), format, kind, real.layout)
+    return dataclasses.replace(real, **made)
+
+
+def _scaling(scales: str, format: Format, v_powers_of_two: bool) -> tuple[str, dict[str, int]]:
+    """The plain name, and any blocks that it sets: a descale per row is one per block of 1."""
+    if not isinstance(v_powers_of_two, bool):
+        raise TypeError(f"v_powers_of_two must be true or false, not {v_powers_of_two!r}")
+    if not format.signed:
+        raise ValueError(f"format {format} is for scales; give q, k and v fp8, fp16, bf16 or fp32")
+    kind = plain_scaling(scales, SCALINGS)
+    return ("block", {"q_block": 1, "kv_block": 1}) if kind == "row" else (kind, {})
+
+
+def _in_layout(shape: tuple[int, ...], layout: str) -> tuple[int, ...]:
+    return shape if layout == "bhsd" else (shape[0], shape[2], shape[1], shape[3])
+
+
+def _lengths(
+    batch: int | None, queries: Any, keys: Any, mode: str, mask: Mask | None
+) -> list[tuple[int, ...]]:
+    if queries is None and keys is None:
+        queries, keys = _sensitive_lengths(mask)
+    given = {"queries": keys if queries is None else queries, "keys": queries if keys is None else keys}
+    if batch is None:
+        batch = next((len(lengths) for lengths in given.values() if np.ndim(lengths) == 1), 2)
+    batch = whole_number("batch", batch, 1, MOST_SEQUENCES)
+    both = []
+    for what, lengths in given.items():
+        if np.ndim(lengths) == 0:
+            longest = whole_number(what, lengths, 1, LONGEST_SEQUENCE)
+            lengths = [longest - (mode == "group") * longest * n // (3 * batch) for n in range(batch)]
+        both.append(as_lengths(what, lengths) or ())
+        if len(both[-1]) != batch:
+            raise ValueError(f"{what} lists {len(both[-1])} lengths, but the batch has {batch} sequences")
+    return both
+
+
+def _sensitive_lengths(mask: Mask | None) -> tuple[int, int]:
+    queries, keys = _USUAL_LENGTHS
+    if mask is None or mask.left < 0:
+        return queries, keys
+    # The last row tile's window starts past the prefix's tiles and one more, which a kernel must skip.
+    skipped = (-(-mask.prefix // _WIDEST_TILE) + 1) * _WIDEST_TILE if mask.prefix else 0
+    reach = mask.left + skipped + _WIDEST_TILE + 13
+    return (queries, max(keys, reach)) if mask.anchor == "bottom_right" else (max(queries, reach),) * 2
+
+
+def _draw(
+    seed: int, name: str, outline: Attention, format: Format, kind: str, v_powers_of_two: bool
+) -> tuple[Array | Quantized, Array | None]:
+    """One of q, k and v, and its descale."""
+    shape, gains = getattr(outline, name).shape, Stream(seed, f"{name}_descale")
+    deviation = math.sqrt(_LOGIT_DEVIATION / (outline.softmax_scale * math.sqrt(outline.dim)))
+    deviation = _VALUE_DEVIATION if name == "v" else deviation
+    if kind in ("none", "mx"):
+        values = Stream(seed, name).bell(shape, deviation)
+        if kind == "mx":
+            axis = _mx_axis(name, outline.layout)
+            blocks = (*shape[:axis], -(-shape[axis] // MX_BLOCK), *shape[axis + 1 :])
+            factors = np.array([0.375, 0.75, 1.5], np.float32)[gains.unlike_neighbours(blocks, 3)]
+            values *= factors.take(np.arange(shape[axis]) // MX_BLOCK, axis)
+        return _rounded(name, values, format, kind, outline.layout), None
+    code_deviation = (format.max if format.bits <= 8 else 256) / BELL_PEAK
+    codes = cast(Stream(seed, name).bell(shape, code_deviation), format, saturate=True)
+    usual, per_block = deviation / code_deviation, outline.descale_shape(name)
+    descale_shape = {"tensor": (1,), "head": (len(outline.sequences), per_block[1]), "block": per_block}[kind]
+    binade = math.ldexp(1, math.frexp(usual)[1] - 1)
+    if name == "v" and kind == "block" and v_powers_of_two:
+        return codes, np.ldexp(binade, gains.unlike_neighbours(descale_shape, 3) - 1)
+    spread = gains.unlike_neighbours(descale_shape, _GAIN_LEVELS) / _GAIN_LEVELS
+    # V's stay clear of the powers of two, so that a kernel which truncates them to E8M0 is caught.
+    return codes, binade * (1.15 + 0.8 * spread) if name == "v" else usual * (0.7 + 0.6 * spread)
+
+
+def sensitive_bias(
+    seed: int, outline: Attention, kind: str | bool | None, format: Format | None = None
+) -> dict[str, Any]:
+    """The arguments `bias` and `alibi` for a kind of bias."""
+    if kind is None or isinstance(kind, bool):
+        kind = "elementwise" if kind else "none"
+    if kind not in BIASES:
+        raise unknown("bias", kind, BIASES)
+    if kind in ("none", "alibi"):
+        return {"bias": None, "alibi": kind == "alibi"}
+    planes = outline.lse_shape[:2] if kind == "full" else (1, 1)
+    terms = Stream(seed, "bias").bell((*planes, outline.lse_shape[2], outline.key_columns))
+    format = format or outline.formats[0]
+    # Kernels for 16-bit inputs hold the bias in that type.
+    return {"bias": cast(terms, format) if format.bits == 16 else terms, "alibi": None}
+
+
+def sensitive_sink(seed: int, outline: Attention) -> Array:
+    """A row's weights add up to about e × its visible keys, so these take a fifth to a half of the total."""
+    keys_seen = rows = 0
+    for _, queries, keys in outline.sequences:
+        first, end, prefix_end = visible(outline.mask, queries.length, keys.length)
+        counts = np.maximum(end - np.maximum(first, prefix_end), 0) + prefix_end
+        keys_seen, rows = keys_seen + int(counts.sum()), rows + int(np.count_nonzero(counts))
+    spread = Stream(seed, "sink").unlike_neighbours((outline.heads,), _GAIN_LEVELS) / _GAIN_LEVELS
+    # A sink of 0 would hide every fault in its scaling.
+    return portable_log(np.array(max(keys_seen / max(rows, 1), 2))) + 1.25 * spread - 0.25
+
+
+def _mx_axis(name: str, layout: str) -> int:
+    return layout.index("s") if name == "v" else 3
+
+
+def _rounded(name: str, values: Array, format: Format, kind: str, layout: str) -> Array | Quantized:
+    if kind == "mx":
+        return quantize(values, format, MX_BLOCK, _mx_axis(name, layout))
+    return cast(values, format, saturate=True)
+
+
+def _places(problem: Attention, name: str) -> list[tuple[int, slice, slice]]:
+    """Each sequence's part of a tensor that has its heads first."""
+    return [
+        (batch, slice(None), (queries if name == "q" else keys).slice)
+        for batch, queries, keys in problem.sequences
+    ]
+
+
+def _live_values(problem: Attention, name: str) -> Array:
+    """A float64 copy with its heads first, and zeros for its padding."""
+    given = problem.codes["qkv".index(name)]
+    values = np.zeros(given.shape)
+    for place in _places(problem, name):
+        values[place] = given[place] if given.dtype == np.float64 else to_float32(given[place])
+    wrong = ~(np.abs(heads_first(values, problem.layout)) < 2.0**128)
+    if wrong.any():
+        index = np.unravel_index(wrong.argmax(), wrong.shape)
+        raise ValueError(
+            f"{name}{[int(n) for n in index]} is {getattr(problem, name)[index]}; "
+            "only finite values within float32's range can be quantized"
+        )
+    return values
+
+
+def _peaks(problem: Attention, name: str, values: Array, kind: str) -> Array:
+    """The largest magnitude under each descale."""
+    rows, places = np.abs(values).max(axis=-1), _places(problem, name)
+    if kind == "tensor":
+        return np.asarray(rows.max())
+    if kind == "head":
+        return np.array([rows[place].max(axis=-1, initial=0) for place in places])
+    peaks, block = np.zeros(problem.descale_shape(name)), problem.q_block if name == "q" else problem.kv_block
+    for place, (batch, queries, keys) in zip(places, problem.sequences, strict=True):
+        span = queries if name == "q" else keys
+        found = np.maximum.reduceat(rows[place], np.arange(0, span.length, block), axis=-1)
+        peaks[batch, :, span.first_block : span.first_block + found.shape[-1]] = found
+    return peaks

@@ -1,0 +1,184 @@
+"""The record of every choice that decides the bits of a flash attention kernel.
+
+Below, ⊗ ⊕ ⊖ are single float32 operations, s is a score, m the running maximum, c the multiplier
+(scale·log2 e, with any descales folded in), l the running sum and O the accumulator.
+"""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias, cast
+
+from lpemu.base.checks import whole_number
+from lpemu.core.recipe import Recipe
+from lpemu.core.rounding import KernelRounding
+from lpemu.formats.record import get_format
+from lpemu.kinds.attention.problem import Attention
+from lpemu.kinds.attention.splitting import MOST_SPLITS, flash_splits
+from lpemu.targets.record import Evidence
+
+# fma(c, x, −c⊗m); c⊗x ⊖ c⊗m; (x ⊖ m)⊗c.
+ExponentForm: TypeAlias = Literal["fused", "separate", "difference"]
+PScaling: TypeAlias = Literal["none", "group", "fixed", "offset"]
+
+LONGEST_TILE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionRecipe(Recipe):
+    family: ClassVar[str] = "attention"
+
+    # Rows that share one walk over the keys, and keys per step of the online softmax.
+    row_tile: int | None = None
+    key_tile: int | None = None
+    key_order: Literal["ascending", "descending"] = "ascending"
+    # Split-KV: each split takes an equal share of the keys or of the tiles, and a merge adds the sink once.
+    # With 0, FlashAttention-2's rule chooses the count for a GPU with this many `processors`.
+    splits: int = 1
+    processors: int = 132
+    split_by: Literal["keys", "tiles"] = "keys"
+
+    # The precision in which the default scale, 1/sqrt(dim), is computed.
+    default_scale: Literal["float32", "float64"] = "float32"
+    # A per-block Q descale joins c and K's multiplies the scores; or their product multiplies the scores.
+    q_block_descale: Literal["multiplier", "scores"] = "multiplier"
+    # A per-block V descale rides on an E8M0 scale operand; or each tile is summed from zero and then scaled.
+    v_block_descale: Literal["e8m0", "per_tile"] = "e8m0"
+    fuse_v_descale: bool = True
+    # Which product of s⊗c ⊕ log2(e)⊗bias is fused with the addition.
+    fuse_bias: Literal["neither", "score", "bias"] = "neither"
+
+    # The argument of exp2 for p, and for the factor t that rescales l and O.
+    p_exponent: ExponentForm = "fused"
+    rescale_exponent: ExponentForm = "fused"
+    # If set, a row keeps its old maximum until the new one is more than this far above it, in log2 units.
+    lazy_rescale: float | None = None
+
+    # Key j goes to partial sum (j // sum_run) % sum_lanes, in rising j.
+    sum_lanes: Literal[1, 2, 4, 8, 16, 32] = 2
+    sum_run: int = 8
+    # Partial sums are joined between far lanes first, (0 ⊕ 2) ⊕ (1 ⊕ 3), or between neighbours first.
+    sum_tree: Literal["far_first", "near_first"] = "far_first"
+    # They start from zero and are joined in each tile; or they run on, rescaled, and are joined at the end.
+    sum_carry: Literal["per_tile", "running"] = "per_tile"
+    # Whether l⊗t is fused with the addition that follows it.
+    fuse_row_sum: bool = True
+
+    # P is rounded as it is; under an E8M0 scale per `p_group` keys; after a multiplication by `p_factor`;
+    # or with log2(p_factor) added to its exponent, so that l carries the factor too.
+    p_scaling: PScaling | None = None
+    p_group: int = 32
+    # The E8M0 code of a group whose scale would lie below 2^−126, as that of an all-zero group does.
+    p_tiny_scale: int = 1
+    # By default the largest value of P's format or, for "offset", its largest power of two.
+    p_factor: float | None = None
+    # By default V's format.
+    p_format: str | None = None
+    p_rounding: KernelRounding | None = None
+
+    # With f for V's descale over P's factor: O⊗(1/l ⊗ f); (O ⊗ 1/l)⊗f; (O / l)⊗f.
+    finish: Literal["folded", "reciprocal", "division"] = "folded"
+    out_rounding: KernelRounding | None = None
+    # Whether float32 operations outside the matrix unit treat subnormals as zeros.
+    flush_subnormals: bool = True
+    # Whether exp2 has subnormal results, as CUDA's exp2f has and the bare instruction has not.
+    exp2_subnormals: bool = False
+
+    # LSE uses a correctly rounded logarithm; or it is FlashAttention-2's fma(m, scale, log2(l) ⊗ ln 2).
+    lse_formula: Literal["rounded", "flash"] = "rounded"
+    # Whether the kernel writes +Inf as the LSE of a row without any weight. The emulation keeps −Inf.
+    marks_empty_rows: bool = False
+    # The exp and log by which a merge weighs the splits.
+    merge_functions: Literal["rounded", "cuda"] = "rounded"
+    # A merge adds in rising order, and fuses nothing. Or, as in FlashAttention-2, threads take turns at the
+    # weights, and each weighted output joins the total in one fused multiply-add.
+    merge_sums: Literal["rising", "flash"] = "rising"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        whole_number("splits", self.splits, 0, MOST_SPLITS)
+        whole_number("processors", self.processors, 1)
+        whole_number("sum_run", self.sum_run, 1, LONGEST_TILE)
+        whole_number("p_tiny_scale", self.p_tiny_scale, 0, 255)
+        if self.p_group not in (16, 32, 64, 128):
+            raise ValueError(f"p_group must be 16, 32, 64 or 128, not {self.p_group}")
+        if self.row_tile is not None:
+            whole_number("row_tile", self.row_tile, 1, LONGEST_TILE)
+        if self.key_tile is not None and whole_number("key_tile", self.key_tile, 16, LONGEST_TILE) % 16:
+            raise ValueError(f"key_tile must be a multiple of 16, not {self.key_tile}")
+        if self.lazy_rescale is not None and not 0 <= self.lazy_rescale <= 64:
+            raise ValueError(f"lazy_rescale must be from 0 to 64, not {self.lazy_rescale}")
+        if self.p_factor is not None:
+            if not 2.0**-64 <= self.p_factor <= 2.0**64:
+                raise ValueError(f"p_factor must be from 2^-64 to 2^64, not {self.p_factor}")
+            if self.p_scaling == "offset" and math.frexp(self.p_factor)[0] != 0.5:
+                raise ValueError(f"p_scaling='offset' needs a power of two as p_factor, not {self.p_factor}")
+        if self.p_format is not None:
+            get_format(self.p_format, "p_format")
+
+    def resolved(self, problem: Attention) -> "ResolvedAttention":
+        return cast(ResolvedAttention, super().resolved(problem))
+
+    def _chosen(self, problem: Attention) -> Recipe:
+        if self.splits:
+            return super()._chosen(problem)
+        splits = flash_splits(problem, self.processors)
+        if splits not in self._with_splits:
+            self._with_splits[splits] = dataclasses.replace(self, splits=splits)
+        return self._with_splits[splits]._chosen(problem)
+
+    @functools.cached_property
+    def _with_splits(self) -> dict[int, "AttentionRecipe"]:
+        return {}
+
+    def facts(self, problem: Attention) -> dict[str, Any]:
+        return {
+            "format": problem.formats[0].name,
+            "bits": problem.formats[0].bits,
+            "out_format": problem.out_format.name,
+            "descales": problem.descales,
+            "dim": max(problem.dim, problem.v_dim),
+            "same_dims": problem.dim == problem.v_dim,
+            "queries": max(sequence.queries.length for sequence in problem.sequences),
+            "keys": max(sequence.keys.length for sequence in problem.sequences),
+            "heads": len(problem.sequences) * problem.heads,
+            "mask": "none" if problem.mask is None else "causal" if problem.mask.is_causal else "window",
+            "splits": self.splits,
+            "ragged": problem.mode == "group" or bool(problem.q_lengths or problem.kv_lengths),
+            "bottom_right": problem.mask is None
+            or problem.mask.anchor == "bottom_right"
+            or all(sequence.queries.length == sequence.keys.length for sequence in problem.sequences),
+            "plain": all(x is None for x in (problem.sink, problem.bias, problem.alibi, problem.softcap)),
+        }
+
+    def defaults(self) -> dict[str, Any]:
+        tiles = {"row_tile": 64, "key_tile": 64}
+        roundings = {"p_rounding": "nearest_even", "out_rounding": "nearest_even"}
+        return super().defaults() | tiles | roundings | {"p_scaling": "none"}
+
+
+class ResolvedAttention(AttentionRecipe, resolved=True):
+    evidence: Evidence
+    row_tile: int
+    key_tile: int
+    p_scaling: PScaling
+    p_rounding: KernelRounding
+    out_rounding: KernelRounding
+
+
+# FlashAttention-2's choices of the fields that the one field `math_library` made in golden files of version 1.
+FLASH_MATH: dict[str, Any] = {
+    "exp2_subnormals": True,
+    "lse_formula": "flash",
+    "marks_empty_rows": True,
+    "merge_functions": "cuda",
+    "merge_sums": "flash",
+}
+
+
+def migrated(fields: dict[str, Any], version: int) -> dict[str, Any]:
+    if version > 1:
+        return fields
+    kept = {name: value for name, value in fields.items() if name != "math_library"}
+    return kept | (FLASH_MATH if fields["math_library"] == "cuda" else {})

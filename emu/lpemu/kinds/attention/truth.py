@@ -1,0 +1,181 @@
+"""Attention in float64, a band of rows at a time so that memory stays linear in the length."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lpemu.base import progress
+from lpemu.core.result import Result
+from lpemu.formats.arrays import Array
+from lpemu.formats.blocks import Quantized
+from lpemu.formats.convert import decode
+from lpemu.formats.devices import Device, Tensor, library_of
+from lpemu.kinds.attention.alibi import alibi_centres, alibi_sign
+from lpemu.kinds.attention.mask import Visible, visible
+from lpemu.kinds.attention.problem import Attention, heads_first
+
+_LOGITS_PER_BAND, _LOGITS_PER_BAND_ON_GPU = 1 << 17, 1 << 24
+_LEAST_ROWS_PER_BAND = 32
+# A band's keys start where a kernel's tiles do, so that a replay sums the same ones together.
+_KEY_TILE = 128
+
+
+class Band(NamedTuple):
+    """Some queries that share a KV head, and the keys that any of them sees."""
+
+    # Where these rows stand among those that were asked for.
+    places: Array
+    # [positions, dim], and each position's descale as [positions, 1].
+    q: Tensor
+    q_descale: Tensor
+    k: Tensor
+    k_descale: Tensor
+    v: Tensor
+    v_descale: Tensor
+    # [rows, keys], or None. The bias is finite; a key that it gives no weight counts as hidden.
+    bias: Tensor | None
+    hidden: Tensor | None
+    # [rows, 1]
+    sink: Tensor
+
+
+def logits_of(problem: Attention, band: Band, scores: Tensor) -> Tensor:
+    """From the scaled scores."""
+    xp = library_of(scores)
+    logits = scores if problem.softcap is None else problem.softcap * xp.tanh(scores / problem.softcap)
+    logits = logits if band.bias is None else logits + band.bias
+    return logits if band.hidden is None else xp.where(band.hidden, -np.inf, logits)
+
+
+def softmax_with_sink(logits: Tensor, sink: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights, the LSE and the largest logit. The sink is one more logit, whose weight is discarded."""
+    xp = library_of(logits)
+    peak = xp.maximum(xp.amax(logits, axis=-1, keepdims=True), sink)
+    peak = xp.where(peak == -np.inf, 0, peak)
+    weights = xp.exp(logits - peak)
+    total = weights.sum(axis=-1, keepdims=True) + xp.exp(sink - peak)
+    weights /= xp.where(total == 0, 1, total)
+    return weights, peak + xp.log(total), peak
+
+
+def weighted_sum(weights: Tensor, values: Tensor, hidden: Tensor | None) -> Tensor:
+    """weights @ values, where an Inf or NaN reaches only the rows that see its key."""
+    xp, out = library_of(weights), weights @ values
+    if hidden is None or xp.isfinite(out).all():
+        return out
+    out, seen = weights @ xp.where(xp.isfinite(values), values, 0), xp.ones_like(weights) * ~hidden
+    for special, found in (
+        (np.nan, values != values),
+        (np.inf, values == np.inf),
+        (-np.inf, values == -np.inf),
+    ):
+        out = out + xp.where(seen @ (xp.ones_like(values) * found) > 0, special, 0)
+    return out
+
+
+def truth(problem: Attention) -> Result:
+    rows = np.flatnonzero(sequence_of_rows(problem) >= 0)
+    out = np.zeros((np.prod(problem.lse_shape), problem.v_dim))
+    lse = np.full((len(out), 1), -np.inf)
+    for band in bands(problem, rows, Device(), "computing the truth"):
+        scores = (band.q * band.q_descale * problem.softmax_scale) @ (band.k * band.k_descale).T
+        weights, lse[rows[band.places]], _ = softmax_with_sink(logits_of(problem, band, scores), band.sink)
+        out[rows[band.places]] = weighted_sum(weights, band.v * band.v_descale, band.hidden)
+    by_head = heads_first(out.reshape(*problem.lse_shape, -1), problem.out_layout)
+    return Result(np.ascontiguousarray(by_head), lse.reshape(problem.lse_shape))
+
+
+def sequence_of_rows(problem: Attention) -> Array:
+    """[batch, heads, queries]: the sequence that each row belongs to, or −1 for padding."""
+    owners = np.full(problem.lse_shape, -1)
+    for index, (batch, queries, _) in enumerate(problem.sequences):
+        owners[batch, :, queries.slice] = index
+    return owners
+
+
+def bands(problem: Attention, rows: Array, device: Device, task: str = "") -> Iterator[Band]:
+    """`rows` count through [batch, heads, queries]. A band's rows lie close, so that a window keeps it narrow."""
+    _, heads, positions = np.unravel_index(rows, problem.lse_shape)
+    owners = sequence_of_rows(problem).ravel()[rows] * problem.kv_heads
+    owners += heads // (problem.heads // problem.kv_heads)
+    order, done = np.lexsort((positions, owners)), 0
+    for chosen in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(rows) else ():
+        index, kv_head = divmod(int(owners[chosen[0]]), problem.kv_heads)
+        _, queries, keys = problem.sequences[index]
+        seen = visible(problem.mask, queries.length, keys.length)
+        cache = [
+            device.put(x if keys.length else np.zeros((1, x.shape[1])))
+            for name in "kv"
+            for x in _elements(problem, name, index, kv_head, slice(None))
+        ]
+        logits = _LOGITS_PER_BAND if device.place is None else _LOGITS_PER_BAND_ON_GPU
+        count = max(_LEAST_ROWS_PER_BAND, logits // max(keys.length, problem.v_dim))
+        for first in range(0, len(chosen), count):
+            places = chosen[first : first + count]
+            head, query = heads[places], positions[places] - queries.start
+            band_seen = Visible(*(bound[query] for bound in seen))
+            reach = _keys_in_reach(band_seen)
+            columns, hidden = np.arange(len(cache[0]))[reach], None
+            if problem.mask is not None or not keys.length:
+                hidden = ~Visible(*map(device.put, band_seen)).allows(device.put(columns))
+            bias = _bias(problem, index, head, query, columns) if keys.length else None
+            if bias is not None:
+                bias = device.put(bias)
+                hidden = bias == -np.inf if hidden is None else hidden | (bias == -np.inf)
+                bias = library_of(bias).where(hidden, 0, bias)
+            sink = np.full(len(head), -np.inf) if problem.sink is None else problem.sink[head]
+            q, q_descale = map(device.put, _elements(problem, "q", index, head, query))
+            k, k_descale, v, v_descale = (x[reach] for x in cache)
+            yield Band(
+                places, q, q_descale, k, k_descale, v, v_descale, bias, hidden, device.put(sink[:, None])
+            )
+            done += len(places)
+            if task and len(rows) > count:
+                progress.advance(task, done, len(rows))
+
+
+def real_values(problem: Attention, name: str, index: int) -> Array:
+    """One sequence of "q", "k" or "v" with its scales applied, as float64 [heads, length, dim]."""
+    elements, descale = map(Device().put, _elements(problem, name, index, slice(None), slice(None)))
+    values: Array = elements * descale
+    return values
+
+
+def _elements(
+    problem: Attention, name: str, index: int, heads: Array | int | slice, positions: Array | slice
+) -> tuple[Array, Array]:
+    """Part of one sequence of "q", "k" or "v", with any MX scales applied; and its descales."""
+    tensor, sequence = getattr(problem, name), problem.sequences[index]
+    span = sequence.queries if name == "q" else sequence.keys
+    elements = problem.codes["qkv".index(name)][sequence.batch, :, span.slice][heads, positions]
+    if isinstance(tensor, Quantized):
+        scales = heads_first(tensor.scales, problem.layout)[sequence.batch]
+        if name == "v":
+            scales = scales[heads, np.arange(span.start, span.start + span.length) // tensor.block]
+        else:
+            scales = scales[:, span.slice][heads, positions][..., np.arange(problem.dim) // tensor.block]
+        elements = decode(elements, tensor.format).astype(np.float64) * decode(scales, tensor.scale_format)
+    return elements, problem.descale_along(name, index)[heads, positions][..., None]
+
+
+def _keys_in_reach(seen: Visible) -> slice | Array:
+    """Never empty: where no row sees a key, the first stands in, hidden."""
+    prefix_end, first, end = int(seen.prefix_end.max()), int(seen.first.min()), int(seen.end.max())
+    prefix_end, first = -(-prefix_end // _KEY_TILE) * _KEY_TILE, first // _KEY_TILE * _KEY_TILE
+    if first <= prefix_end or not prefix_end:
+        first = 0 if prefix_end or first >= end else first
+        return slice(first, max(end, 1))
+    return np.concatenate([np.arange(prefix_end), np.arange(first, end)])
+
+
+def _bias(problem: Attention, index: int, heads: Array, rows: Array, columns: Array) -> Array | None:
+    batch, queries, keys = problem.sequences[index]
+    if problem.bias is not None:
+        whole = np.broadcast_to(problem.bias, (*problem.lse_shape, problem.key_columns))
+        return np.asarray(whole[batch][heads[:, None], queries.start + rows[:, None], columns])
+    if problem.alibi is None:
+        return None
+    centres = alibi_centres(problem.mask, queries.length, keys.length)[rows, None]
+    distances: Array = np.abs(centres - columns)
+    return alibi_sign(problem.mask) * problem.alibi[index, heads, None].astype(np.float64) * distances

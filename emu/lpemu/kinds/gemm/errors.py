@@ -1,0 +1,270 @@
+"""The errors of GEMM kernels: a careful one's, and each shortcut's. docs/verdict.md derives the formulas."""
+
+import functools
+import itertools
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from lpemu.core.prediction import Form, Grid, Prediction, Statement, by_shortcut
+from lpemu.core.rounding import KernelRounding
+from lpemu.formats.arrays import Array, dtype_of
+from lpemu.formats.blocks import Quantized
+from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded, step
+from lpemu.formats.record import BF16, FP32, TF32, Format, get_format
+from lpemu.judge import constants
+from lpemu.judge.noise import finite, flip_share, independent_gain, prints_of
+from lpemu.judge.sums import (
+    Accumulator,
+    NarrowSum,
+    aligned_rule,
+    coarse_error,
+    coarse_forms,
+    coarse_statement,
+    cut_by_matrix_unit,
+    product_and_running,
+    sixteen_bit_formats,
+)
+from lpemu.kinds.gemm.emulate import unit_for
+from lpemu.kinds.gemm.problem import Gemm
+from lpemu.kinds.gemm.recipe import ResolvedGemm
+from lpemu.native.cpu import round_up
+from lpemu.targets.rules import AlignedSum
+
+# Not a shortcut: the 16-bit sums that a recipe states, whose size counts but which its emulation replays.
+_STATED_SUMS = "stated sums"
+_NARROW_SUMS = ("accumulator-16-bit", "splits-16-bit", _STATED_SUMS)
+# The ways of splitting K that are tried, and the corner of the output that picks the best of them.
+_TILES, _MOST_SPLITS, _CORNER, _FINALISTS = (16, 32, 64, 128, 256), 64, 16, 3
+_SUMS_AT_ONCE = 1 << 24
+
+
+class _Side(NamedTuple):
+    """One matrix of A or B as its lines along K: elements[line, k] · blocks[line, k // block] · scale[line]."""
+
+    elements: Tensor
+    blocks: Tensor | None
+    scale: Tensor
+
+
+def grid(problem: Gemm, recipe: ResolvedGemm | None) -> Grid:
+    def locate(group: int, row: int, column: int) -> tuple[int, ...]:
+        entry = map(int, np.unravel_index(group, problem.batch)) if problem.batch else ()
+        return (*entry, *((row, column) if problem.layout[2] == "r" else (column, row)))
+
+    def edges(extent: int) -> dict[str, list[int]]:
+        return {f"a tile of {size}": list(range(size, extent, size)) for size in (128, 16)}
+
+    return Grid(
+        arrange=lambda out: problem.rows_first(out).reshape(-1, problem.m, problem.n),
+        locate=locate,
+        group_name=lambda group: f"matrix {group}" if problem.batch else "the matrix",
+        row_edges=edges(problem.m),
+        column_edges=edges(problem.n),
+    )
+
+
+def statement(problem: Gemm, recipe: ResolvedGemm) -> Statement:
+    unit, share = unit_for(problem, recipe)[0], -(-problem.k // recipe.splits)
+    held = (
+        (recipe.accumulator, unit.rule.step),
+        (recipe.total_format, recipe.promote_every or min(share, problem.descale_block)),
+        *((format, share) for format in (recipe.split_format, recipe.merge_format) if share < problem.k),
+    )
+    sums = [NarrowSum(get_format(format), run, True, True) for format, run in held if format != "fp32"]
+    forms = [Form(_STATED_SUMS, min(sums, key=lambda narrow: narrow.run))] if sums else []
+    accepts = frozenset(["splits-16-bit"] * recipe.may_split_otherwise)
+    stated = Statement(recipe.out_rounding, tuple(forms), accepts)
+    if not _is_narrow(problem.formats):
+        return stated
+    stated = coarse_statement(stated, unit, recipe.promote_every or share)
+    if recipe.may_split_otherwise and not recipe.promote_every and isinstance(unit.rule, AlignedSum):
+        # Each split is a chain of its own.
+        shares = (round_up(-(-problem.k // count), unit.rule.step) for count in (2, 3, 4, 6, 8, 16, 32))
+        unknown = tuple(Accumulator(unit.rule, run).form for run in shares)
+        return stated._replace(accepts=accepts, unknown=unknown)
+    return stated
+
+
+def _is_narrow(formats: Iterable[Format]) -> bool:
+    return all(format.bits <= 8 for format in formats)
+
+
+class GemmErrors:
+    def __init__(self, problem: Gemm, device: Device) -> None:
+        self.problem, self.device = problem, device
+        self.formats = [
+            x.format if isinstance(x, Quantized) else FP32 if x.itemsize > 2 else problem.formats[n]
+            for n, x in enumerate((problem.a, problem.b))
+        ]
+        self._columns: tuple[Any, _Side] | None = None
+
+    def _side(self, index: int, entry: tuple[int, ...], lines: Array | slice) -> _Side:
+        rows, columns = (slice(1), lines) if index else (lines, slice(1))
+        elements, descale = self.problem.part(rows, columns, entry).sides[index]
+        values = elements.dequantize(np.float64) if isinstance(elements, Quantized) else elements
+        descale = np.ones((1, 1)) if descale is None else descale.astype(np.float64)
+        scale = descale.max(axis=1, keepdims=True)
+        blocks = self.device.put(finite(descale / scale)) if descale.shape[1] > 1 else None
+        return _Side(self.device.put(values), blocks, self.device.put(scale))
+
+    def _bands(self, rows: Array) -> Iterator[tuple[_Side, _Side]]:
+        problem = self.problem
+        matrices, lines = np.divmod(rows, problem.m)
+        for matrix in np.unique(matrices):
+            entry = tuple(map(int, np.unravel_index(matrix, problem.batch))) if problem.batch else ()
+            if self._columns is None or self._columns[0] != entry:
+                self._columns = entry, self._side(1, entry, slice(None))
+            chosen, count = (
+                lines[matrices == matrix],
+                max(64, _SUMS_AT_ONCE // max(problem.n, problem.k) // 8),
+            )
+            for first in range(0, len(chosen), count):
+                yield self._side(0, entry, chosen[first : first + count]), self._columns[1]
+
+    def _operands(self, a: _Side, b: _Side, how: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        """[rows, K] and [K, columns], as the accumulator sees them: without the scales of whole lines."""
+        blocks = self.device.put(np.arange(self.problem.k) // self.problem.descale_block)
+        values = [x.elements for x in (a, b)]
+        if isinstance(rounding := how.get("tf32"), str):
+            nudge = 1 + 2.0**-40 * (rounding == "nearest_away")
+            values = [rounded(x * nudge, TF32, rounding == "toward_zero") for x in values]
+        left, right = (
+            x if s.blocks is None else x * s.blocks[:, blocks] for x, s in zip(values, (a, b), strict=True)
+        )
+        return left, right.T
+
+    def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, None]:
+        how, parts = by_shortcut(forms), []
+        for a, b in self._bands(rows):
+            left, right = self._operands(a, b, how)
+            narrow = [how[name] for name in _NARROW_SUMS[:2] if name in how]
+            product = narrow[-1].product(left, right)[0] if narrow else left @ right
+            for accumulator in (x for x in how.values() if isinstance(x, Accumulator)):
+                product = product + self._coarse_error(a, b, accumulator)
+            parts.append(on_host(product * a.scale * b.scale.T))
+        return np.concatenate(parts), None
+
+    def _coarse_error(self, a: _Side, b: _Side, accumulator: Accumulator) -> Tensor:
+        problem = self.problem
+        # bf16 holds any narrow element with its block scale.
+        held = (BF16, BF16) if problem.descales == "mx" else (self.formats[0], self.formats[1])
+        held = (TF32, TF32) if FP32 in held else held
+        block = problem.k if a.blocks is None and b.blocks is None else problem.descale_block
+        total: Tensor = 0
+        for index, k in enumerate(range(0, problem.k, block)):
+            left, right = (on_host(x.elements[:, k : k + block]) for x in (a, b))
+            error = self.device.put(coarse_error(left, right.T, held, accumulator))
+            error = error if a.blocks is None else error * a.blocks[:, index, None]
+            total = total + (error if b.blocks is None else error * b.blocks[:, index])
+        return total
+
+    def predict(self, forms: Sequence[Form], rows: Array) -> Prediction:
+        problem, how = self.problem, by_shortcut(forms)
+        pieces = [list(map(on_host, self._terms(a, b, how))) for a, b in self._bands(rows)]
+        centre, variance, narrow, drift, prints, alike = map(np.concatenate, zip(*pieces, strict=True))
+        roundings = finite(finite(narrow).sum(1) / finite(variance + narrow).sum(1))[:, None]
+        share: Array | float = 1.0
+        if how.keys() & _NARROW_SUMS[:2]:
+            share = flip_share(finite(variance + drift**2).sum(1), finite(narrow).sum(1))[:, None]
+            share, narrow = np.minimum(share, 1), narrow * np.maximum(share, 1)
+        variance = variance + narrow
+        gain = independent_gain(centre, variance, alike.max(), math.prod(problem.out_shape) // problem.n)
+        along = (lambda places, _: np.full((len(places), 1), alike.max())) if alike.max() > 1 else None
+        replayed = bool(how.keys() & _NARROW_SUMS[:2])
+        return Prediction(
+            centre, variance, drift, gain, variance, prints, share, roundings, replayed, variance_along=along
+        )
+
+    def _terms(self, a: _Side, b: _Side, how: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        left, right = self._operands(a, b, how)
+        xp, k, scale = library_of(left), self.problem.k, a.scale * b.scale.T
+        product, running = product_and_running(left, right)
+        squares = left**2 @ right**2
+        # Each product, or each step of a chain, is rounded to float32.
+        variance = (constants.ROUNDING_RMS * FP32.epsilon) ** 2 * (k + 4) * (running**2 + squares / 2)
+        drift = cut_by_matrix_unit(running, squares, k)
+        # Operands that tf32 holds exactly lose nothing by going through a matrix unit.
+        if (
+            FP32 in self.formats
+            and "tf32" not in how
+            and any((rounded(x, TF32) != x).any() for x in (left, right))
+        ):
+            # These sums round to nearest. They drift only where the same product is added again and again.
+            repeats = _repeats(on_host(a.elements))[:, None] * _repeats(on_host(b.elements))
+            drift = drift * self.device.put(np.minimum(4 * repeats + 2 / k, 1))
+        narrow = 0 * variance
+        for name in how.keys() & _NARROW_SUMS:
+            total, narrow = how[name].product(left, right)
+            product = product if name == _STATED_SUMS else total
+        # Where float32 may overflow on the way, a careful kernel can give anything.
+        overflows = xp.sqrt(k * squares) * xp.clip(scale, 1, None) >= 2.0**127
+        flushed = k * FP32.min_normal * xp.clip(scale, 1, None) * (squares > 0)
+        columns = prints_of(on_host(right[:: -(-k // 256)]).T)[:, 0]
+        return (
+            product * scale,
+            xp.where(xp.isfinite(squares), xp.where(overflows, np.inf, variance * scale**2), 0),
+            xp.nan_to_num(narrow * scale**2, nan=0, posinf=0),
+            xp.nan_to_num(drift * scale + flushed, nan=0, posinf=0),
+            prints_of(on_host(left)),
+            np.unique(columns, return_counts=True)[1].max(keepdims=True),
+        )
+
+    def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
+        if FP32 in self.formats:
+            yield from (Form("tf32", rounding) for rounding in reversed(get_args(KernelRounding)))
+            # Three tf32 products can stand for a float32 one, but their sums are still a matrix unit's.
+            yield from (
+                Form("tf32", Accumulator(aligned_rule(gpu, "tf32")), False) for gpu in ("sm80", "sm90")
+            )
+        if _is_narrow(self.formats):
+            yield from coarse_forms(self.problem.k)
+        halves = sixteen_bit_formats(self.problem.out_format, *self.formats)
+        if halves and any(name in among for name in _NARROW_SUMS):
+            yield from self._likeliest_sums(rows, values, halves)
+        for half in halves if self.problem.k > 2 * _TILES[0] else ():
+            yield Form("splits-16-bit", NarrowSum(half, -(-self.problem.k // 4), True, True), False)
+            yield Form("accumulator-16-bit", NarrowSum(half, 32, False, True), False)
+
+    def _likeliest_sums(self, rows: Array, values: Array, halves: list[Format]) -> Iterator[Form]:
+        """Of all the usual ways to split K, those whose replay lies closest to a corner of the output."""
+        k, (a, b) = self.problem.k, next(self._bands(rows[:_CORNER]))
+        left, right = self._operands(a, _Side(*(None if x is None else x[:_CORNER] for x in b)), {})
+        scale = on_host(a.scale * b.scale[:_CORNER].T)
+        totals = np.cumsum(on_host(left).T[:, :, None] * on_host(right)[:, None], axis=0)
+        seen = values[: totals.shape[1], :_CORNER]
+        shares = {
+            -(-k // (count * tile)) * tile for count in range(2, _MOST_SPLITS + 1) for tile in (1, 8, *_TILES)
+        }
+        ways = [(run, 0) for run in {*shares, *_TILES}] + list(
+            itertools.product(_TILES[1:4], (2, 3, 4, 8, 16))
+        )
+        ways = [(run, turns) for run, turns in ways if _TILES[0] <= run < k / max(turns, 1)]
+        steps, misses = step(finite(seen), self.problem.out_format) + step(totals[-1] * scale, halves[-1]), {}
+        for run, turns in ways:
+            runs = list(
+                np.diff(totals[[*range(run - 1, k - 1, run), k - 1]], axis=0, prepend=0).astype(np.float32)
+            )
+            for half, rounds in itertools.product(halves, ((True, False), (False, True), (True, True))):
+                narrow = NarrowSum(half, run, *rounds, turns)
+                misses[narrow] = np.fmin(
+                    np.abs(narrow.total(runs, functools.partial(_through, half)) * scale - seen) / steps,
+                    4,
+                ).sum()
+        for narrow in sorted(misses, key=misses.__getitem__)[:_FINALISTS]:
+            is_chain = narrow.rounds_total and not narrow.turns and narrow.run in _TILES[:4]
+            yield Form("accumulator-16-bit" if is_chain else "splits-16-bit", narrow)
+
+
+def _through(format: Format, x: Array) -> Array:
+    return x.astype(dtype_of(format)).astype(np.float32)
+
+
+def _repeats(lines: Array) -> Array:
+    """For each line, the share of a sample of its values that repeat one which is not zero."""
+    ordered = np.sort(lines[:, :: -(-lines.shape[1] // 16)], axis=1)
+    return np.asarray(
+        ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != 0)).sum(axis=1) / ordered.shape[1]
+    )

@@ -1,0 +1,282 @@
+"""The matrix product, with float32 descales or block scales on either operand."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from lpemu.base.checks import whole_number
+from lpemu.core.problem import Output
+from lpemu.formats.arrays import Array, as_array, format_of
+from lpemu.formats.blocks import Quantized
+from lpemu.formats.convert import decode, to_float32
+from lpemu.formats.record import Format, FormatLike, get_format
+from lpemu.native.float_mode import ieee_mode
+
+Descales = Literal["none", "tensor", "row", "block", "mx"]
+
+
+class Side(NamedTuple):
+    """One operand as lines along K: the rows of A, or the columns of B."""
+
+    # [..., lines, K]
+    elements: Array | Quantized
+    # float32 [..., 1 or lines, 1 or blocks of K], with a tensor scale counted as a descale.
+    descale: Array | None
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Gemm:
+    """a[..., M, K] @ b[..., K, N]. Leading axes are batches, and broadcast.
+
+    Either operand may be the result of `quantize` with its blocks along K. The real value of an element is
+    its own value times its float32 descale, which is a scalar, a vector with one entry per row of A or
+    column of B, or a matrix laid out like its operand. Along each of the matrix's two axes there is one
+    entry in all, one per element, or one per `descale_block` elements.
+
+    `layout` has a letter each for a, b and the output. "r" is row-major; "c" says that the array holds
+    the transpose, so under "rcr" b is [N, K], like the weight of a linear layer.
+    """
+
+    kind: ClassVar[str] = "gemm"
+
+    a: Array | Quantized
+    b: Array | Quantized
+    out_format: Format
+    a_descale: Array | None
+    b_descale: Array | None
+    descale_block: int
+    layout: str
+
+    @ieee_mode
+    def __init__(
+        self,
+        a: Any,
+        b: Any,
+        out_format: FormatLike = "fp32",
+        *,
+        a_descale: Any = None,
+        b_descale: Any = None,
+        descale_block: int = 128,
+        layout: str = "rrr",
+    ) -> None:
+        assign = vars(self).update
+        assign(
+            layout=checked_layout(layout),
+            out_format=get_format(out_format, "out_format"),
+            descale_block=whole_number("descale_block", descale_block, 2),
+        )
+        if not (self.out_format.signed and self.out_format.subnormals):
+            raise ValueError(
+                f"out_format {out_format} cannot hold zero and negative values; use fp8, fp16, bf16 or fp32"
+            )
+        assign(a=self._operand("a", a), b=self._operand("b", b))
+        self._check_shapes()
+        assign(a_descale=self._descale("a", a_descale), b_descale=self._descale("b", b_descale))
+
+    def __repr__(self) -> str:
+        return f"Gemm({self.describe()})"
+
+    def describe(self) -> str:
+        parts = [
+            f"{' × '.join(dict.fromkeys(map(_type_name, (self.a, self.b))))} to {self.out_format}",
+            *([f"batch {'×'.join(map(str, self.batch))}"] if self.batch else []),
+            f"M {self.m}, N {self.n}, K {self.k}",
+            f"layout {self.layout}",
+        ]
+        names = {"tensor": "tensor", "row": "row or column", "block": f"{self.descale_block} k"}
+        if self.descales in names:
+            parts.append(f"descales per {names[self.descales]}")
+        return ", ".join(parts)
+
+    def k_axis(self, name: str) -> int:
+        """The axis of "a" or "b", as given, along which K runs: −1 or −2."""
+        return k_axis(self.layout, name)
+
+    @property
+    def m(self) -> int:
+        return int(self.a.shape[-3 - self.k_axis("a")])
+
+    @property
+    def n(self) -> int:
+        return int(self.b.shape[-3 - self.k_axis("b")])
+
+    @property
+    def k(self) -> int:
+        return int(self.a.shape[self.k_axis("a")])
+
+    @functools.cached_property
+    def batch(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.a.shape[:-2], self.b.shape[:-2])
+
+    @property
+    def outputs(self) -> dict[str, Output]:
+        return {"out": Output(self.out_shape, self.out_format)}
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.batch, self.m, self.n) if self.layout[2] == "r" else (*self.batch, self.n, self.m)
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """The formats of a and b. float64 inputs have a truth, but no format."""
+        named = (("a", self.a), ("b", self.b))
+        return tuple(x.format if isinstance(x, Quantized) else format_of(x, name) for name, x in named)
+
+    @property
+    def descales(self) -> Descales:
+        """The finest scaling on either operand."""
+        if isinstance(self.a, Quantized) or isinstance(self.b, Quantized):
+            return "mx"
+        given = [side.descale for side in self.sides if side.descale is not None]
+        if any(descale.shape[-1] > 1 for descale in given):
+            return "block"
+        return "row" if any(descale.size > 1 for descale in given) else "tensor" if given else "none"
+
+    def has_descale_per_line(self, name: str) -> bool:
+        """Whether each row of "a", or each column of "b", has descales of its own."""
+        descale, axis = getattr(self, f"{name}_descale"), -3 - self.k_axis(name)
+        return descale is not None and np.atleast_2d(descale).shape[axis] == getattr(self, name).shape[axis]
+
+    @functools.cached_property
+    def sides(self) -> tuple[Side, Side]:
+        return self._side("a"), self._side("b")
+
+    def real_values(self, name: str) -> Array:
+        """The rows of "a" or the columns of "b" with their scales applied, as float64 [..., lines, K]."""
+        given = getattr(self, name)
+        if isinstance(given, Quantized):
+            given = decode(given.codes, given.format)
+        values = (given if given.itemsize >= 4 else to_float32(given)).astype(np.float64)
+        values = values if self.k_axis(name) == -1 else values.mT
+        if self.descales != "none":
+            values *= self.real_scales(name)
+        return values
+
+    def real_scales(self, name: str) -> Array:
+        """All that multiplies those elements, as float64 that broadcasts against them."""
+        elements, descale = self.sides["ab".index(name)]
+        scales, k = np.ones((1, 1)), np.arange(self.k)
+        if isinstance(elements, Quantized):
+            scales = scales * decode(elements.scales, elements.scale_format)[..., k // elements.block]
+        if descale is not None:
+            scales = scales * (descale if descale.shape[-1] == 1 else descale[..., k // self.descale_block])
+        return scales
+
+    def part(
+        self, rows: Array | slice, columns: Array | slice, entry: tuple[int, ...] | None = None
+    ) -> "Gemm":
+        """The problem of some rows and columns, of every batch entry or of one, under layout "rcr"."""
+
+        def chosen(array: Array, lines: Array | slice) -> Array:
+            if entry is not None:
+                array = np.broadcast_to(array, self.batch + array.shape[-2:])[entry]
+            return array if array.shape[-2] == 1 else array[..., lines, :]
+
+        fields: dict[str, Any] = {}
+        for name, (x, descale), lines in zip("ab", self.sides, (rows, columns), strict=True):
+            fields[f"{name}_descale"] = None if descale is None else chosen(descale, lines)
+            if isinstance(x, Quantized):
+                fields[name] = replace(
+                    x, codes=chosen(x.codes, lines), scales=chosen(x.scales, lines), axis=-1
+                )
+            else:
+                fields[name] = chosen(x, lines)
+        return replace(self, **fields, layout="rcr")
+
+    def rows_first(self, out: Array) -> Array:
+        """An output viewed as [..., M, N]. Applied to such an array, it gives the layout back."""
+        return out if self.layout[2] == "r" else out.mT
+
+    def _side(self, name: str) -> Side:
+        given, descale = getattr(self, name), getattr(self, f"{name}_descale")
+
+        def k_last(array: Array) -> Array:
+            return array if self.k_axis(name) == -1 else array.mT
+
+        if isinstance(given, Quantized):
+            if given.tensor_scale is not None:
+                descale = np.array(given.tensor_scale, np.float32)
+            codes, scales = k_last(given.codes), k_last(given.scales)
+            elements: Any = replace(given, codes=codes, scales=scales, axis=-1, tensor_scale=None)
+        else:
+            elements = k_last(given)
+        if descale is not None:
+            descale, lines = k_last(np.atleast_2d(descale)), elements.shape[-2]
+            if descale.shape[-2] not in (1, lines):
+                descale = descale[..., np.arange(lines) // self.descale_block, :]
+        return Side(elements, descale)
+
+    def _operand(self, name: str, given: Any) -> Array | Quantized:
+        operand = given if isinstance(given, Quantized) else as_array(given, name)
+        if len(operand.shape) < 2 or 0 in operand.shape:
+            raise ValueError(f"{name} has shape {operand.shape}; it needs two axes or more, none of them 0")
+        if isinstance(operand, Quantized):
+            if operand.axis != len(operand.shape) + self.k_axis(name):
+                raise ValueError(
+                    f"{name} is scaled along axis {operand.axis}; its blocks must run along K, "
+                    f"so under layout {self.layout} quantize it with axis={self.k_axis(name)}"
+                )
+            return operand.copy()
+        if operand.dtype != np.float64 and not format_of(operand, name).signed:
+            raise TypeError(f"{name} has the scale format {format_of(operand)}; give it an element format")
+        return operand.copy()
+
+    def _check_shapes(self) -> None:
+        wanted = (
+            f"{'[..., M, K]' if self.layout[0] == 'r' else '[..., K, M]'} and "
+            f"{'[..., K, N]' if self.layout[1] == 'r' else '[..., N, K]'}"
+        )
+        batches = zip(self.a.shape[-3::-1], self.b.shape[-3::-1], strict=False)
+        if self.k != self.b.shape[self.k_axis("b")] or any(1 != x != y != 1 for x, y in batches):
+            raise ValueError(
+                f"a has shape {self.a.shape} and b {self.b.shape}; under layout {self.layout} they must be "
+                f"{wanted}, with leading axes that broadcast"
+            )
+
+    def _descale(self, name: str, given: Any) -> Array | None:
+        if given is None:
+            return None
+        what, operand, axis = f"{name}_descale", getattr(self, name), self.k_axis(name)
+        if isinstance(operand, Quantized) and operand.tensor_scale is not None:
+            raise ValueError(f"{name} has a tensor scale of its own, so it takes no {what}")
+        array = as_array(given, what)
+        descale = np.array(array, np.float32, order="C")
+        wrong = descale[~((descale >= 0) & (descale < math.inf))]
+        if wrong.size:
+            raise ValueError(f"{what} holds {wrong[0]}; descales must be finite and not negative")
+        if descale.size == 1:
+            return descale.reshape(())
+        if descale.ndim == 1:
+            descale = np.expand_dims(descale, axis)
+        extents = [{1, extent} for extent in operand.shape]
+        for place in (-1, -2):
+            extents[place] = {1, -(-operand.shape[place] // self.descale_block)}
+        extents[-3 - axis].add(operand.shape[-3 - axis])
+        pairs = zip(descale.shape[::-1], extents[::-1], strict=False)
+        if descale.ndim > len(extents) or any(extent not in allowed for extent, allowed in pairs):
+            choices = ", ".join(" or ".join(map(str, sorted(allowed))) for allowed in extents)
+            raise ValueError(
+                f"{what} has shape {array.shape}; for {name} of shape {operand.shape} and "
+                f"descale_block={self.descale_block} give a scalar, a vector of {operand.shape[-3 - axis]}, "
+                f"or an array of shape ({choices})"
+            )
+        return descale
+
+
+def checked_layout(layout: object) -> str:
+    if not (isinstance(layout, str) and len(layout) == 3 and set(layout) <= {"r", "c"}):
+        raise ValueError(f"layout must be three letters r or c, for a, b and the output, not {layout!r}")
+    return layout
+
+
+def k_axis(layout: str, name: str) -> int:
+    return -1 if layout["ab".index(name)] == ("r" if name == "a" else "c") else -2
+
+
+def _type_name(operand: Array | Quantized) -> str:
+    if isinstance(operand, Quantized):
+        return f"{operand.format} with {operand.scale_format} per {operand.block}"
+    return "float64" if operand.dtype == np.float64 else format_of(operand).name

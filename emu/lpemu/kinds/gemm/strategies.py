@@ -1,0 +1,117 @@
+"""A Hypothesis strategy for whole GEMM problems."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from hypothesis import strategies as st
+
+from lpemu.base.checks import whole_number
+from lpemu.core.limits import Limits
+from lpemu.core.strategies import FILLS, block_scaled, generators, lengths, tensors, weighted
+from lpemu.formats.arrays import Array
+from lpemu.formats.blocks import Quantized
+from lpemu.formats.record import Format, get_format
+from lpemu.kinds.gemm.problem import Gemm, checked_layout, k_axis
+
+_OPERANDS = re.compile(r"(\w+)(?:\*(\w+))?(?:/(\w+):([0-9]{1,5}))?")
+
+
+def parse_operands(text: str) -> tuple[Format, Format, Format | None, int]:
+    """The formats of A, of B and of their block scales, and the block's length."""
+    match = _OPERANDS.fullmatch(text)
+    if match is None:
+        raise ValueError(f"operands {text!r} must be written like bf16, e4m3*e5m2 or e4m3*e2m1/e8m0:32")
+    a, b, scale, block = match.groups()
+    formats = get_format(a), get_format(b or a), get_format(scale) if scale else None
+    return *formats, whole_number("the block of a scale", int(block or 1), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmLimits(Limits):
+    """What a kernel supports."""
+
+    # "bf16" for both operands, "e4m3*e5m2" for A and B, "e4m3*e2m1/e8m0:32" with block scales.
+    operands: tuple[str, ...] = ("bf16",)
+    out_formats: tuple[str, ...] = ("fp32",)
+    layouts: tuple[str, ...] = ("rrr",)
+    max_m: int = 80
+    max_n: int = 80
+    max_k: int = 520
+    m_multiple: int = 1
+    n_multiple: int = 1
+    k_multiple: int = 1
+    # Above 1, some problems have a leading batch axis.
+    max_batch: int = 1
+    # Float32 descales, for operands of 8 bits or fewer. Those with block scales take no "block" descales.
+    descales: tuple[Literal["none", "tensor", "row", "block"], ...] = ("none",)
+    descale_block: int = 128
+    # Whether some problems hold infinities and NaNs, or values whose products overflow and underflow float32.
+    specials: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for text in self.operands:
+            parse_operands(text)
+        for layout in self.layouts:
+            checked_layout(layout)
+        for axis in "mnk":
+            self.check_multiple(f"{axis}_multiple", f"max_{axis}")
+
+    def problems(self) -> st.SearchStrategy[Gemm]:
+        return _problems(self)
+
+
+def _transposed(x: Array | Quantized) -> Array | Quantized:
+    if isinstance(x, Quantized):
+        return dataclasses.replace(x, codes=x.codes.mT.copy(), scales=x.scales.mT.copy(), axis=-2)
+    return x.mT
+
+
+@st.composite
+def _problems(draw: st.DrawFn, limits: GemmLimits) -> Gemm:
+    # Block-scaled pairs are many, and would crowd out the others.
+    families = [[text for text in limits.operands if ("/" in text) == scaled] for scaled in (False, True)]
+    family = draw(st.sampled_from([family for family in families if family]))
+    *formats, scale_format, block = parse_operands(draw(st.sampled_from(family)))
+    layout, out_format = draw(st.sampled_from(limits.layouts)), draw(st.sampled_from(limits.out_formats))
+    m = draw(lengths(limits.max_m, (16, 32), limits.m_multiple))
+    n = draw(lengths(limits.max_n, (16, 32), limits.n_multiple))
+    k = draw(lengths(limits.max_k, (16, 32, 128), limits.k_multiple))
+    batch = (
+        (draw(st.integers(1, limits.max_batch)),) if draw(weighted((0, 3), (1, limits.max_batch > 1))) else ()
+    )
+    extreme = draw(weighted((False, 5), (True, limits.specials)))
+    wide_output = get_format(out_format).exponent_bits == 8
+    descales = draw(st.sampled_from(limits.descales))
+    if formats[0] is None or formats[0].bits > 8 or (scale_format and descales == "block"):
+        descales = "none"
+
+    rng, fields = draw(generators()), dict[str, Any]()
+    for name, format, lines in zip("ab", formats, (m, n), strict=True):
+        assert format is not None
+        operand: Array | Quantized
+        if scale_format is None:
+            # Sums of the largest codes would overflow a narrow output, or float32 itself, and hide all else.
+            fills = FILLS if extreme or (wide_output and format.exponent_bits < 8) else FILLS[:-1]
+            operand = draw(tensors(format, (*batch, lines, k), specials=extreme, fills=fills))
+        else:
+            spread = 100 if extreme else 24 if wide_output and scale_format.exponent_bits == 8 else 2
+            options: dict[str, Any] = {"block": block, "scale_format": scale_format, "most_spread": spread}
+            operand = draw(block_scaled(format, (*batch, lines, k), specials=extreme, **options))
+        fields[name] = operand if k_axis(layout, name) == -1 else _transposed(operand)
+        if descales != "none":
+            blocks = -(-k // limits.descale_block) if descales == "block" else 1
+            descale = rng.uniform(0.25, 2, (1, 1) if descales == "tensor" else (lines, blocks))
+            fields[f"{name}_descale"] = descale if k_axis(layout, name) == -1 else np.transpose(descale)
+    return Gemm(**fields, out_format=out_format, layout=layout, descale_block=limits.descale_block)
+
+
+def gemm_problems(limits: GemmLimits | None = None, **changes: Any) -> st.SearchStrategy[Gemm]:
+    """Problems within the limits, which keywords may set: `gemm_problems(operands="e4m3", layouts="rcr")`.
+
+    They are aimed at the edges of tiles and of scale blocks, blocks of zeros, and scales that differ widely.
+    """
+    return (limits or GemmLimits()).replace(**changes).problems()

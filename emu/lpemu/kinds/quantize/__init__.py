@@ -1,0 +1,1 @@
+"""Quantization: codes and their scales."""

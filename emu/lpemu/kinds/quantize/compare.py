@@ -1,0 +1,123 @@
+"""Which scales and codes a right kernel can give. docs/quantize.md states the rules."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from lpemu.core.kind import Comparison
+from lpemu.core.outputs import output_values
+from lpemu.core.result import Result
+from lpemu.formats.arrays import Array
+from lpemu.formats.devices import step
+from lpemu.formats.record import FP32
+from lpemu.kinds.quantize.problem import Quantize
+from lpemu.kinds.quantize.truth import (
+    codes_for,
+    peaks_of,
+    quotients,
+    result_of,
+    scales_for,
+    true_scales,
+    values_of,
+)
+
+# A quotient takes up to four float32 operations: two levels of scale, a reciprocal and a product. Each may be
+# the hardware's approximation, which errs by one step.
+SLACK = 4 * FP32.epsilon
+_SHOWN = 3
+
+
+def compare(problem: Quantize, outputs: Mapping[str, Any]) -> dict[str, Comparison]:
+    found = {name: output_values(x, name, problem.outputs[name]) for name, x in outputs.items()}
+    scales = found["scales"].astype(np.float64) if "scales" in found else None
+    comparisons = {"codes": _codes(problem, found["codes"], scales)}
+    return comparisons if scales is None else comparisons | {"scales": _scales(problem, scales)}
+
+
+def idle(problem: Quantize) -> dict[str, Array]:
+    return {name: np.zeros(x.shape, f"u{x.format.code_bytes}") for name, x in problem.outputs.items()}
+
+
+def nearest(problem: Quantize, outputs: Mapping[str, Any]) -> Result:
+    """With the kernel's own scales, where they are right."""
+    if (scales := true_scales(problem)) is not None:
+        own = output_values(outputs["scales"], "scales", problem.outputs["scales"]).astype(np.float64)
+        scales = np.where(_scales(problem, own).wrong | ~(own > 0), scales, own)
+    return result_of(problem, codes_for(problem, quotients(problem, scales)), scales)
+
+
+def _scales(problem: Quantize, found: Array) -> Comparison:
+    assert problem.scale_format is not None
+    peaks, outer = peaks_of(problem), problem.tensor_scale or 1
+    is_quotient = problem.rule in ("nearest", "rceil")
+    low, high = (
+        peaks * (1 + side * SLACK * (is_quotient or not _is_power_of_two(outer))) for side in (-1, 1)
+    )
+    if problem.rule in ("floor", "ceil", "rceil"):
+        # float32's log2 of a number that lies just off a power of two is a whole number.
+        unit = outer * (problem.format.max if is_quotient else 1)
+        logs = np.log2(peaks / unit)
+        is_near = np.abs(logs - np.round(logs)) <= step(np.round(logs), FP32)
+        snapped = np.where(
+            is_near & (problem.scale_format.mantissa_bits == 0), unit * 2 ** np.round(logs), peaks
+        )
+        low, high = np.minimum(low, snapped), np.maximum(high, snapped)
+    least, most = scales_for(problem, low), scales_for(problem, high)
+    right = (least <= found) & (found <= most)
+    if problem.subnormal_scales is None:
+        for floor in (problem.scale_format.min_normal, FP32.min_normal):
+            right |= (least < floor) & (found == floor)
+        right |= (found == 0) & (low / problem.format.max / outer <= problem.scale_format.min_positive / 2)
+    # Zeros are zeros under any finite scale, and a kernel may flush subnormals. Inf and NaN spoil their group.
+    right |= ((peaks < FP32.min_normal) & (found >= 0) & (found < np.inf)) | ~np.isfinite(peaks)
+    return _comparison(
+        found,
+        ~right,
+        lambda at: f"{found[at]:.9g} for a peak of {peaks[at]:.9g}, not {_either(least[at], most[at])}",
+    )
+
+
+def _codes(problem: Quantize, found: Array, scales: Array | None) -> Comparison:
+    """Under the kernel's own scales."""
+    x, exact = values_of(problem), quotients(dataclasses.replace(problem, reciprocal=False), scales)
+    divisors = np.ones(1) if scales is None else problem.spread(scales)
+    # A power of two scales a float32 exactly, so its ties are real ties.
+    is_exact = (
+        _is_power_of_two(divisors) & _is_power_of_two(problem.tensor_scale or 1) & (problem.x.itemsize < 8)
+    )
+    exact = exact if scales is None else np.where(np.isnan(exact), 0, exact)
+    low, high = (
+        codes_for(problem, exact * (1 + side * np.copysign(SLACK, exact) * ~is_exact)).astype(np.float32)
+        for side in (-1, 1)
+    )
+    right = ((low <= found) & (found <= high)) | (np.isnan(found) & (np.isnan(low) | np.isnan(high)))
+    right |= (found == low) | (found == high) | (np.isinf(x) & ~np.isfinite(found))
+    if scales is not None:
+        right |= (np.abs(x) < FP32.min_normal) & (found == 0)
+        right |= (divisors == 0) & np.isfinite(found)
+        # In a spoilt group, all that counts is that a NaN stays one. A NaN scale elsewhere is the scale's fault.
+        spoilt = problem.spread(~np.isfinite(peaks_of(problem)) | np.isnan(scales))
+        right = np.where(spoilt, ~np.isnan(x) | np.isnan(found * divisors), right)
+
+    def detail(at: tuple[int, ...]) -> str:
+        quotient = "" if scales is None else f", which over its scale is {exact[at]:.9g}"
+        wanted = "NaN" if np.isnan(x[at]) else _either(low[at], high[at])
+        return f"{found[at]:.9g} for x = {float(x[at]).hex()}{quotient}, not {wanted}"
+
+    return _comparison(found, ~right, detail)
+
+
+def _is_power_of_two(x: Array | float) -> Array:
+    return np.asarray(np.frexp(x)[0] == 0.5)
+
+
+def _either(low: float, high: float) -> str:
+    return " to ".join(dict.fromkeys(f"{x:.9g}" for x in (low, high)))
+
+
+def _comparison(found: Array, wrong: Array, detail: Callable[[tuple[int, ...]], str]) -> Comparison:
+    first = (tuple(map(int, np.unravel_index(n, wrong.shape))) for n in np.flatnonzero(wrong)[:_SHOWN])
+    bits = np.where(np.isnan(found), np.nan, found).astype(np.float32).view(np.uint32)
+    return Comparison(bits, wrong, "; ".join(f"{list(at)} is {detail(at)}" for at in first))

@@ -1,0 +1,200 @@
+"""The quantization problem: give each group of x a scale, and round each x / scale to a narrow format."""
+
+import functools
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any, ClassVar, get_args
+
+import numpy as np
+
+from lpemu.base.checks import unknown, whole_number
+from lpemu.core.problem import Output
+from lpemu.core.scalings import plain_scaling
+from lpemu.formats.arrays import Array, as_array, checked_axis, format_of
+from lpemu.formats.blocks import Rule, quantize
+from lpemu.formats.convert import encode, words_for
+from lpemu.formats.record import E4M3FN, FP32, UE4M3, Format, FormatLike, Rounding, get_format
+from lpemu.native.float_mode import ieee_mode
+
+# Each scaling's usual block and scale format.
+SCALINGS: dict[str, tuple[int | tuple[int, int] | None, str | None]] = {
+    "none": (None, None),
+    "tensor": (None, "fp32"),
+    "head": (None, "fp32"),
+    "row": (None, "fp32"),
+    "group": (128, "fp32"),
+    "block": ((128, 128), "fp32"),
+    "mx": (32, "e8m0"),
+    "nvfp4": (16, "ue4m3"),
+}
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Quantize:
+    """A kernel's outputs are `codes`, in x's shape, and `scales`. The arguments are those of `quantize`.
+
+    `scales` names what shares a scale, and sets the defaults of `block` and `scale_format`: the "tensor", a
+    "head" (the last two axes), a "row" along `axis`, a "group" of 128 along it, or a "block" of 128 × 128, all
+    with float32 scales; "mx", the default; or "nvfp4". "none" is a plain cast, which has only codes, and with
+    `saturate=False` overflows as `cast` does.
+
+    `least_peak` is the floor that a kernel puts under a group's largest magnitude. Unless `subnormal_scales`
+    is given, a kernel's smallest scale may be either the smallest one or the smallest normal one.
+    """
+
+    kind: ClassVar[str] = "quantize"
+
+    x: Array
+    format: Format
+    block: int | tuple[int, int] | None
+    axis: int
+    scale_format: Format | None
+    rule: Rule | None
+    scales: str
+    tensor_scale: float | None
+    rounding: Rounding
+    random_words: Array | None
+    reciprocal: bool
+    subnormal_scales: bool | None
+    saturate: bool
+    least_peak: float
+
+    @ieee_mode
+    def __init__(
+        self,
+        x: Any,
+        format: FormatLike,
+        block: int | tuple[int, int] | None = None,
+        axis: int = -1,
+        scale_format: FormatLike | None = None,
+        rule: Rule | None = None,
+        *,
+        scales: str | None = None,
+        tensor_scale: Any = None,
+        rounding: Rounding = "nearest_even",
+        seed: int | None = None,
+        random_words: Any = None,
+        reciprocal: bool = False,
+        subnormal_scales: bool | None = None,
+        saturate: bool | None = None,
+        least_peak: float = 0.0,
+    ) -> None:
+        values, format = as_array(x).copy(), get_format(format)
+        if not values.size or not (values.dtype == np.float64 or format_of(values, "x").signed):
+            raise ValueError(f"x is {values.dtype} of shape {values.shape}; it must hold some signed floats")
+        of_scales = None if scale_format is None else get_format(scale_format, "scale_format")
+        scales = plain_scaling(_implied(block, of_scales) if scales is None else scales, SCALINGS)
+        usual_block, usual_format = SCALINGS[scales]
+        unused: dict[str, object] = {"block": None if usual_block else block}
+        if usual_format is None:
+            unused |= {"scale_format": scale_format, "rule": rule, "tensor_scale": tensor_scale}
+        for name in (name for name, value in unused.items() if value is not None):
+            raise ValueError(f"{name} is given, but scales={scales!r} has no use for it; leave it out")
+        if usual_format is not None:
+            of_scales = of_scales or get_format(usual_format)
+            rule = ("nearest" if of_scales.mantissa_bits else "floor") if rule is None else rule
+            if saturate is False:
+                raise ValueError("saturate=False belongs to scales='none'; scaled codes always saturate")
+        if not isinstance(least_peak, numbers.Real):
+            raise TypeError(f"least_peak must be a number, not {least_peak!r}")
+        if not 0 <= float(least_peak) <= FP32.max:
+            raise ValueError(f"least_peak must be 0 or a positive float32, not {least_peak}")
+        words = words_for(values.shape, rounding, seed, random_words)
+        vars(self).update(
+            x=values,
+            format=format,
+            block=_block(usual_block if block is None else block),
+            axis=checked_axis(axis, values, "x"),
+            scale_format=of_scales,
+            rule=rule,
+            scales=scales,
+            rounding=rounding,
+            random_words=words.reshape(values.shape).copy() if words.size else None,
+            reciprocal=reciprocal,
+            subnormal_scales=subnormal_scales,
+            saturate=bool(of_scales or format.bits <= 8) if saturate is None else saturate,
+            least_peak=float(np.float32(least_peak)),
+        )
+        # Rounding one value checks the remaining arguments, and settles an "auto" tensor scale.
+        peak = np.max(np.abs(values), where=np.isfinite(values), initial=0, keepdims=True).ravel()
+        encode(
+            peak if format.specials != "none" or of_scales else values, format, "nearest_even", self.saturate
+        )
+        if rounding not in get_args(Rounding):
+            raise unknown("rounding", rounding, get_args(Rounding))
+        if of_scales is not None:
+            tensor_scale = quantize(
+                peak, format, 1, 0, of_scales, rule, tensor_scale=tensor_scale
+            ).tensor_scale
+        vars(self).update(tensor_scale=tensor_scale)
+        if (scales == "head" or isinstance(self.block, tuple)) and values.ndim < 2:
+            raise ValueError(f"x has shape {values.shape}, but scales={scales!r} covers two axes")
+
+    def __repr__(self) -> str:
+        return f"Quantize({self.describe()})"
+
+    def describe(self) -> str:
+        source = "float64" if self.x.dtype == np.float64 else format_of(self.x).name
+        parts = [f"{source} {list(self.x.shape)} to {self.format}"]
+        if self.scale_format is not None:
+            parts += [f"{self.scale_format} scales per {list(self.extents)}", f"rule {self.rule}"]
+        parts += ["a tensor scale"] * (self.tensor_scale is not None)
+        return ", ".join(parts + [self.rounding] * (self.rounding != "nearest_even"))
+
+    @property
+    def outputs(self) -> dict[str, Output]:
+        codes = {"codes": Output(self.x.shape, self.format, aliases=("out", "q", "qdata", "x_q", "y"))}
+        if self.scale_format is None:
+            return codes
+        # Each ue4m3 code is the e4m3fn code of the same value, and only e4m3fn has an array type.
+        held = E4M3FN if self.scale_format == UE4M3 else self.scale_format
+        return codes | {"scales": Output(self.scales_shape, held, aliases=("scale", "s", "sf", "descale"))}
+
+    @functools.cached_property
+    def extents(self) -> tuple[int, ...]:
+        """Of a group that shares a scale, along each axis."""
+        shape, extents = self.x.shape, [1] * self.x.ndim
+        if self.scales in ("none", "tensor"):
+            return shape
+        if self.scales == "head" or isinstance(self.block, tuple):
+            extents[-2:] = self.block if isinstance(self.block, tuple) else shape[-2:]
+        else:
+            extents[self.axis] = self.block or shape[self.axis]
+        return tuple(map(min, extents, shape))
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        return tuple(-(-size // extent) for size, extent in zip(self.x.shape, self.extents, strict=True))
+
+    def grouped(self, array: Array) -> Array:
+        """From x's shape to [*scales_shape, a group's elements]. Short groups are padded with zeros."""
+        pairs = list(zip(self.scales_shape, self.extents, strict=True))
+        padded = np.zeros([count * extent for count, extent in pairs], array.dtype)
+        padded[tuple(map(slice, array.shape))] = array
+        axes = range(2 * array.ndim)
+        split = padded.reshape([size for pair in pairs for size in pair]).transpose(*axes[::2], *axes[1::2])
+        return split.reshape(*self.scales_shape, math.prod(self.extents))
+
+    def spread(self, per_group: Array) -> Array:
+        """From the scales' shape to x's."""
+        spread: Array = per_group[
+            np.ix_(*(np.arange(n) // extent for n, extent in zip(self.x.shape, self.extents, strict=True)))
+        ]
+        return spread
+
+
+def _implied(block: object, scale_format: Format | None) -> str:
+    if isinstance(block, tuple | list):
+        return "block"
+    return (
+        "nvfp4" if scale_format == UE4M3 else "group" if scale_format and scale_format.mantissa_bits else "mx"
+    )
+
+
+def _block(block: Any) -> int | tuple[int, ...] | None:
+    if not isinstance(block, tuple | list):
+        return None if block is None else whole_number("block", block, 1)
+    if len(block) != 2:
+        raise ValueError(f"block must be a length, or (rows, columns), not {block!r}")
+    return tuple(whole_number("each extent of block", extent, 1) for extent in block)

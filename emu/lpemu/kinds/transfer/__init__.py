@@ -1,0 +1,1 @@
+"""Transfers between memory and tiles."""

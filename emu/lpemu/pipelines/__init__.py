@@ -1,1 +1,0 @@
-"""Recipes, and the bit-exact emulation that follows them."""

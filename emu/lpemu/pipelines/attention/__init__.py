@@ -1,1 +1,0 @@
-"""Flash attention: one tiled loop, which a recipe steers."""

@@ -1,1 +1,0 @@
-"""GEMM: the order of K, promotion to float32, split-K and the epilogue."""

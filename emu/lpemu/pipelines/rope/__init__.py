@@ -1,1 +1,0 @@
-"""Rotary position embedding, on GPUs and on Tensix."""

@@ -1,1 +1,0 @@
-"""What to compute: tensors, masks, sinks and descales, and generators for them."""

@@ -1,0 +1,1 @@
+"""Tensix's element-wise instructions, packer and buffers."""

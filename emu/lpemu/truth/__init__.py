@@ -1,1 +1,0 @@
-"""float64 answers that read like the formula."""

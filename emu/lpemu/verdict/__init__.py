@@ -1,1 +1,0 @@
-"""Limits derived from the data, the check that applies them, and error budgets."""

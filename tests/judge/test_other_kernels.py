@@ -1,0 +1,25 @@
+"""Outputs of other people's kernels, as an NVIDIA H200 gave them."""
+
+import json
+
+import numpy as np
+import pytest
+
+from lpemu.judge.statistical import Judge
+from reference.captures.other_kernels import STORED
+
+OUTPUTS = dict(np.load(STORED))
+
+
+@pytest.mark.parametrize("key", OUTPUTS, ids=lambda key: " ".join(map(str, json.loads(key)[0][:3])))
+def test_a_correct_kernel_passes_and_fails_with_a_gain(key):
+    torch = pytest.importorskip("torch")
+    from benchmarks.verdicts.others import ON_GPU, SAMPLE, Case, inputs_of, outcome
+
+    fields, dtype = json.loads(key)
+    case, dtype = Case(*fields), getattr(torch, dtype.removeprefix("torch."))
+    kernel, out = ON_GPU[case.kernel], torch.from_numpy(OUTPUTS[key]).view(dtype)
+    judge = Judge(inputs_of(case, kernel, SAMPLE).problem(dtype), None)
+    status, verdict = outcome(judge, out, kernel.takes)
+    assert status in ("pass", "named"), verdict
+    assert judge.verdict(out * 1.25).status == "fail"

@@ -1,0 +1,127 @@
+"""Replays what an H200 gave for cuBLAS, PyTorch's flash attention and the special functions."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lpemu as lp
+from lpemu.core.outputs import differing
+from lpemu.formats.arrays import codes_of, dtype_of
+from lpemu.formats.convert import to_float32
+from lpemu.kinds.attention.emulate import cuda_math
+from lpemu.targets.exp2_tables import hopper_table
+from reference.captures import library_cases, special_functions
+from reference.captures.library_cases import RECIPES, SAMPLE
+
+FOLDER = Path(library_cases.__file__).parent
+CAPTURES = np.load(FOLDER / "hopper_libraries.npz")
+NOTES = json.loads(str(CAPTURES["notes"]))["cases"]
+# cuBLAS split K, or took an older kernel.
+OTHER_ALGORITHM = [
+    name
+    for name, case in SAMPLE.items()
+    if case["family"] != "flash" and ["nvjet" in kernel for kernel, _ in NOTES[name]["kernels"]] != [True]
+]
+
+
+@functools.cache
+def captured(name):
+    problem = library_cases.problem_of(SAMPLE[name])
+    assert library_cases.digest_of_inputs(problem) == NOTES[name]["inputs"]
+    return problem, CAPTURES[name].view(dtype_of(problem.out_format))
+
+
+@pytest.mark.parametrize("name", [name for name in SAMPLE if name not in OTHER_ALGORITHM])
+def test_the_recipe_gives_the_librarys_bits(name):
+    problem, out = captured(name)
+    result = lp.emulate(problem, RECIPES[SAMPLE[name]["family"]])
+    assert result.evidence == "measured"
+    assert not differing(to_float32(result.out[: len(out)]), to_float32(out)).any()
+    if result.lse is not None:
+        assert np.array_equal(codes_of(result.lse[:1]), codes_of(CAPTURES[f"{name}.lse"]))
+        (_, grid), *merge = NOTES[name]["kernels"]
+        merged = any("combine" in kernel for kernel, _ in merge)
+        assert lp.get_recipe("torch-flash-sm90").resolved(problem).splits == (grid[1] if merged else 1)
+
+
+@pytest.mark.parametrize("name", OTHER_ALGORITHM)
+def test_another_algorithm_is_not_claimed_not_failed_and_identified(name):
+    problem, out = captured(name)
+    recipe = RECIPES[SAMPLE[name]["family"]]
+    verdict = lp.check(problem, out, recipe)
+    assert (verdict.evidence, verdict.exact) == ("assumed", False)
+    allow = ["coarse-accumulator"] * (problem.formats[0].bits == 8)
+    assert "fail" not in (verdict.status, lp.check(problem, out, allow=allow).status)
+    found = lp.identify(problem, out, "sm90")
+    assert found.found and np.array_equal(codes_of(lp.emulate(problem, found.recipe).out), codes_of(out))
+    kernel, grid = NOTES[name]["kernels"][0]
+    if "cutlass" in kernel:
+        assert found.recipe.splits == grid[2]
+
+
+def test_the_sample_holds_other_algorithms():
+    assert len(OTHER_ALGORITHM) == 4
+
+
+@pytest.mark.parametrize(("name", "interval"), [("promoted", 128), ("promoted-rows", 128), ("fast", 0)])
+def test_identify_finds_the_promotion_interval_from_the_capture_alone(name, interval):
+    found = lp.identify(*captured(name), start=lp.GemmRecipe(target="sm90"))
+    assert (found.found, found.recipe.promote_every) == (True, interval)
+    assert "promote_every" not in found.alternatives
+
+
+@pytest.mark.parametrize(("name", "tile"), [("flash-64", 128), ("flash-128", 64), ("flash-256-causal", 64)])
+def test_identify_finds_the_tile_and_its_order_from_the_capture_alone(name, tile):
+    whole, out = captured(name)
+    problem = dataclasses.replace(whole, q=whole.q[:1], k=whole.k[:1], v=whole.v[:1])
+    found = lp.identify(problem, out, start=lp.AttentionRecipe(target="sm90"))
+    assert (found.found, found.recipe.key_tile, found.recipe.key_order) == (True, tile, "descending")
+    assert not found.alternatives.keys() & {"key_tile", "key_order"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"fuse_row_sum": False}, {"p_exponent": "fused"}, {"lse_formula": "rounded"}, {"sum_lanes": 2}],
+)
+def test_the_captures_tell_the_flash_recipe_from_its_neighbours(change):
+    recipe = lp.get_recipe("torch-flash-sm90").replace(**change)
+    names = ("flash-64-split", "flash-128-peaked", "flash-64", "flash-128")
+    assert any(
+        (lp.emulate(captured(name)[0], recipe).lse[:1] != CAPTURES[f"{name}.lse"]).any() for name in names
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mask": "b:16,0"},
+        {"mask": "t"},
+        {"sink": True},
+        {"queries": [9, 20]},
+        {"v_dim": 32},
+        {"out_format": "fp32"},
+    ],
+)
+def test_flash_is_not_measured_for_what_sdpa_was_not_asked(options):
+    sizes = {"format": "bf16", "queries": 20, "keys": 40, "dim": 64}
+    assert lp.emulate(lp.random_attention(**sizes | options), "torch-flash-sm90").evidence == "assumed"
+
+
+def test_the_fitted_coefficients_give_all_captured_results():
+    digests = json.loads(str(np.load(FOLDER / "special_functions.npz")["digests"]))
+    assert hashlib.sha256(hopper_table().tobytes()).hexdigest() == digests["ex2"]
+    logs = cuda_math.log2((special_functions.FRACTIONS + (127 << 23)).view(np.float32))
+    assert hashlib.sha256(logs.tobytes()).hexdigest() == digests["lg2"]
+
+
+@pytest.mark.parametrize("name", special_functions.FUNCTIONS)
+def test_special_functions_over_the_whole_range(name):
+    results = np.load(FOLDER / "special_functions.npz")[name]
+    with np.errstate(all="ignore"):
+        modelled = special_functions.FUNCTIONS[name][1](special_functions.scattered(len(results)))
+    assert not differing(modelled, results).any()
