@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -59,3 +60,29 @@ def test_the_reference_names_everything_public():
 def test_a_page_names_no_local_path_and_no_package_index(page):
     text = page.read_text()
     assert f"{ROOT}/" not in text and not re.search(r"pip install\W+lpemu", text)
+
+
+def test_mypy_accepts_the_examples_against_the_installed_wheel(tmp_path):
+    source = shutil.copytree(
+        ROOT / "emu", tmp_path / "source/emu", ignore=shutil.ignore_patterns("*.egg-info")
+    ).parent
+    for file in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, source)
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-compile"]
+    subprocess.run([*pip, "--target", tmp_path / "site", source], check=True)
+    (user := tmp_path / "user").mkdir()
+    for page in PAGES:
+        code = "".join(code for language, code in BLOCK.findall(page.read_text()) if language == "python")
+        (user / f"page_{page.stem.replace('-', '_')}.py").write_text(code)
+    # Checking torch's own types would take minutes.
+    (user / "mypy.ini").write_text(
+        "[mypy]\n[mypy-torch.*,transformers.*]\nfollow_imports = skip\nignore_missing_imports = True\n"
+    )
+    run = subprocess.run(
+        [sys.executable, "-m", "mypy", "--strict", "."],
+        cwd=user,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout

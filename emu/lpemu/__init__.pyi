@@ -3,6 +3,7 @@ from lpemu import plots as plots
 from lpemu import tensix as tensix
 from lpemu import testing as testing
 from lpemu import tiles as tiles
+from lpemu.core import ck_fills as ck_fills
 from lpemu.core.compute import emulate as emulate
 from lpemu.core.compute import truth as truth
 from lpemu.core.fault import Fault as Fault

@@ -26,7 +26,7 @@ def test_every_target_survives_json(target):
     ],
 )
 def test_errors_name_the_field(unit, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(TypeError if "must be" in message else ValueError, match=message):
         from_plain(lp.Target, {"name": "x", "units": [unit]}, "target")
 
 

@@ -88,10 +88,11 @@ def test_recipes_lists_the_evidence_and_prints_a_file_that_works(lpemu):
     assert any(line.startswith("cublas-sm90 ") and "measured where confirmed" in line for line in lines)
     assert any(line.startswith("ck-gfx950 ") and "assumed" in line for line in lines)
     Path("mine.toml").write_text(lpemu("recipes cublas-sm90").out, encoding="utf-8")
-    for recipe, name in (("mine.toml", "copy"), ("cublas-sm90", "named")):
+    Path("edited.toml").write_text("splits = 2\n" + Path("mine.toml").read_text())
+    for recipe, name in (("mine.toml", "copy"), ("edited.toml", "edited"), ("cublas-sm90", "named")):
         assert lpemu(f"golden gemm {SMALL} --recipe {recipe} -o {name}").status == 0
     assert np.array_equal(lp.load("copy").out, lp.load("named").out)
-    assert (lp.load("copy").evidence, lp.load("named").evidence) == ("assumed", "measured")
+    assert (lp.load("edited").evidence, lp.load("copy").evidence) == ("assumed", "measured")
 
 
 def test_identify_writes_the_recipe_only_if_it_finds_one(lpemu, refused):

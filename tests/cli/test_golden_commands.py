@@ -197,7 +197,7 @@ def test_verify_and_check_notice_bits_that_this_release_would_not_give(lpemu, ca
     assert lpemu("verify case.safetensors").status == 0
     out = case.out.copy()
     out.view(np.uint16)[1, 2, 3, 4] ^= 1
-    Path("older").write_bytes(b"".join(dataclasses.replace(case, out=out).parts()))
+    Path("older").write_bytes(b"".join(dataclasses.replace(case, expected=lp.Result(out, case.lse)).parts()))
     run = lpemu("verify case.safetensors older")
     assert run.status == 1
     assert "1 of 10,240 in out; out[1, 2, 3, 4]" in run.out

@@ -87,3 +87,38 @@ def test_a_recipe_of_another_kind_is_refused():
 def test_the_manual_lists_every_field(record):
     page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
     assert [field.name for field in dataclasses.fields(record) if f"`{field.name}`" not in page] == []
+
+
+FLASH, CUBLAS, TENSIX = map(lp.get_recipe, ("torch-flash-sm90", "cublas-sm90", "blackhole"))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "evidence"),
+    [
+        (dataclasses.replace(FLASH, key_tile=32), "assumed"),
+        (dataclasses.replace(FLASH, description="mine", sum_lanes=2), "assumed"),
+        (dataclasses.replace(FLASH, name="mine"), "measured"),
+        (FLASH.replace(target="sm90"), "measured"),
+        (FLASH.replace(key_tile=32), "assumed"),
+        (FLASH.replace(splits=1, out_rounding="nearest_even"), "measured"),
+        (FLASH.replace(evidence="assumed"), "assumed"),
+        (FLASH.replace(key_tile=32, evidence="measured"), "measured"),
+        (dataclasses.replace(CUBLAS, promote_every=64), "assumed"),
+        (TENSIX, "simulator"),
+        (dataclasses.replace(TENSIX, splits=2), "assumed"),
+    ],
+)
+def test_evidence_follows_from_the_fields(recipe, evidence):
+    makers = {
+        "attention": lambda: lp.random_attention(format="bf16", keys=9),
+        "gemm": lambda: lp.random_gemm(format="bf16"),
+    }
+    assert lp.emulate(makers[recipe.family](), recipe).evidence == evidence
+
+
+def test_a_resolved_recipe_leaves_no_choice_open_and_vouches_for_no_other_problem():
+    resolved = FLASH.resolved(lp.random_attention(format="bf16", keys=9))
+    assert resolved.evidence == "measured" and resolved.replace(key_tile=None).key_tile is None
+    assert lp.emulate(lp.random_attention(format="bf16", keys=9, sink=True), resolved).evidence == "assumed"
+    with pytest.raises(TypeError, match="key_tile must be a whole number"):
+        dataclasses.replace(resolved, key_tile=None)

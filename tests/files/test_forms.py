@@ -118,10 +118,15 @@ def golden(request):
     return make_golden(problem, "ck-gfx1250")
 
 
+@pytest.fixture(scope="module")
+def clean(golden):
+    outs = {"pass": golden.out, "fail": lp.inject(golden.problem, golden.recipe, "sink-dropped").out}
+    return [(out, status, lp.check(golden.problem, out, golden.recipe)) for status, out in outs.items()]
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_gives_the_verdict_of_a_clean_npy(golden, form, tmp_path):
-    wrong = lp.inject(golden.problem, golden.recipe, "sink-dropped").out
-    for out, status in ((golden.out, "pass"), (wrong, "fail")):
+def test_each_form_gives_the_verdict_of_a_clean_npy(golden, clean, form, tmp_path):
+    for out, status, expected in clean:
         path, options = written(form, tmp_path, out)
         options = CheckOptions(**options)
         verdict, remarks = judge_submission(golden, read_submission(golden, path, {}, options), options)
@@ -130,7 +135,7 @@ def test_each_form_gives_the_verdict_of_a_clean_npy(golden, form, tmp_path):
             assert not verdict.exact
             assert "6 significant digits" in remarks[0]
         else:
-            assert verdict == lp.check(golden.problem, out, golden.recipe)
+            assert verdict == expected
 
 
 @pytest.mark.parametrize("format", ["e4m3fn", "e5m2", "e8m0", "fp16", "bf16"])
@@ -165,7 +170,7 @@ def test_fp4_is_read_packed_or_not(tmp_path):
     expected = np.array([[0.5, 1, -6, 3]] * 2)
     pairs = np.array([[0x21, 0x5F]] * 2, np.uint8)
     tensor = torch.from_numpy(pairs).view(torch.float4_e2m1fn_x2)
-    safetensors.save_file({"o": tensor}, tmp_path / "a.safetensors")
+    pytest.importorskip("safetensors.torch").save_file({"o": tensor}, tmp_path / "a.safetensors")
     torch.save(tensor, tmp_path / "b.pt")
     pairs.tofile(tmp_path / "c.bin")
     np.save(tmp_path / "d.npy", pairs)

@@ -104,7 +104,7 @@ def test_the_header_is_as_documented(path):
     assert metadata["lpemu.sha256"] == data[41:105].decode()
     assert metadata["lpemu.sha256"] == hashlib.sha256(data[:41] + b"0" * 64 + data[105:]).hexdigest()
     assert [metadata[f"lpemu.{key}"] for key in ("version", "kind", "evidence")] == [
-        "1",
+        "2",
         "attention",
         "assumed",
     ]
@@ -152,7 +152,7 @@ def test_fields_that_an_earlier_release_lacked_take_their_defaults(path):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda metadata, **_: metadata.update({"lpemu.version": "2"}),
+        lambda metadata, **_: metadata.update({"lpemu.version": "3"}),
         lambda metadata, **_: metadata.update({"lpemu.kind": "os"}),
         lambda _, recipe, problem: recipe.update(dropout=0.5),
         lambda _, recipe, problem: problem.update(dropout=0.5),
@@ -181,11 +181,7 @@ def test_a_write_that_stops_midway_harms_nothing(path, handler):
     run = subprocess.run([sys.executable, "-c", _WRITE_PAST_A_LIMIT, path, handler], capture_output=True)
     assert run.returncode == (-signal.SIGXFSZ if handler == "SIG_DFL" else 1)
     assert path.read_bytes() == before
-    left = [other for other in path.parent.iterdir() if other != path]
-    assert len(left) == (handler == "SIG_DFL")
-    for other in left:
-        with pytest.raises(ValueError, match="cut short"):
-            lp.load(other)
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_a_refused_problem_writes_nothing(tmp_path):

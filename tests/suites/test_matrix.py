@@ -96,6 +96,11 @@ def test_one_suite_holds_every_kind_and_its_own_files(suite, tmp_path):
         ("recipe = ", "line 1|end of document"),
         (RECIPE + "dim = 32", r"go under \[options\]"),
         (RECIPE + "matrix.dims = [32]", "did you mean 'dim'"),
+        (
+            RECIPE + "matrix.dim = [32, 64]\nmatrix.layout = ['bhsd', 'bsdh']",
+            "case dim32-bsdh: unknown layout",
+        ),
+        (RECIPE + "matrix.dim = [32, '64']", "dim must be a whole number"),
         (RECIPE + "matrix.dim = 32", "must list its values"),
         (RECIPE + "matrix.dim = []", "must list its values"),
         (RECIPE + "matrix.mask = ['b:1,0', 'B:1:0']", "both be called"),

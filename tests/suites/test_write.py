@@ -167,3 +167,13 @@ def test_memory_stays_flat_at_ten_times_the_cases(expected):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_users_file_with_a_cases_name_is_left_alone(expected, force):
+    Path("mine").mkdir()
+    lp.save("mine/bs-batch-seed1.safetensors", lp.random_rope(), "rope-float32")
+    before = contents("mine")
+    with pytest.raises(ValueError, match=r"seed1\.safetensors exists and is not a suite's"):
+        lp.write_suite("suite.toml", "mine", force=force)
+    assert contents("mine") == before

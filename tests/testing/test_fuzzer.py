@@ -125,12 +125,12 @@ def test_a_failure_that_cannot_be_saved_is_still_reported(tmp_path):
 
 def test_mistakes_in_the_call_are_not_blamed_on_the_kernel():
     with pytest.raises(ValueError, match="needs a recipe"):
-        Fuzzer(product, exact=True)
+        Fuzzer(product, exact=True).run(GEMMS)
     with pytest.raises(ValueError, match="computes attention"):
         Fuzzer(product, "ck-gfx1250").run(GEMMS)
     with pytest.raises(TypeError, match="must be a strategy"):
         Fuzzer(product).run(gemm_problems)
-    with pytest.raises(TypeError, match="problem must be an Attention"):
+    with pytest.raises(TypeError, match="problem must be one of Attention"):
         Fuzzer(product).run(st.integers())
     with pytest.raises(ValueError, match="examples must be from 1"):
         Fuzzer(product).run(GEMMS, 0)

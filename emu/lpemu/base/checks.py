@@ -43,6 +43,19 @@ def look_up(what: str, name: str, table: Mapping[str, T]) -> T:
     return table[name]
 
 
+def of_type(what: str, value: object, wanted: type[T], described: str = "") -> T:
+    if not isinstance(value, wanted):
+        raise TypeError(f"{what} must be {described or f'a {wanted.__name__}'}, not {value!r}")
+    return value
+
+
+def switch(what: str, value: object) -> bool:
+    """numpy's booleans count too."""
+    if type(value).__name__ != "bool":
+        raise TypeError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def whole_number(what: str, value: object, least: int, most: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be a whole number, not {value!r}")

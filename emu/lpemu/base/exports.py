@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):
         before=first_use.acquire, after_in_parent=first_use.release, after_in_child=first_use.release
     )
 
-_EXPORT = re.compile(r"^from (\S+) import (\w+) as \2$", re.MULTILINE)
+_EXPORT = re.compile(r"^from (\S+) import \(?\s*(\w+) as \2\b", re.MULTILINE)
 
 
 def on_first_use(load: Callable[[], T]) -> Callable[[], T]:
@@ -48,7 +48,7 @@ def export_stub(package: str) -> None:
         with first_use:
             if origins[name] == package:
                 return importlib.import_module(f"{package}.{name}")
-            return space.setdefault(name, getattr(importlib.import_module(origins[name]), name))
+            return space.setdefault(name, getattr(__import__(origins[name], fromlist=[name]), name))
 
     public = sorted(name for name, module in origins.items() if module != package)
     space.update(__getattr__=find, __all__=public, __dir__=lambda: sorted({*space, *origins}))

@@ -74,7 +74,10 @@ class Limits(abc.ABC):
                 changes[name] = [_parsed(item.strip(), get_args(hint)[0]) for item in text.split(",") if text]
             else:
                 changes[name] = _parsed(text, hint)
-        return self.replace(**changes)
+        try:
+            return self.replace(**changes)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
 
     @abc.abstractmethod
     def problems(self) -> st.SearchStrategy[Any]:

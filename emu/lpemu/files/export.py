@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lpemu.base.atomic import replacing
-from lpemu.base.checks import look_up
+from lpemu.base.checks import look_up, of_type
 from lpemu.base.records import to_plain
 from lpemu.core.registry import kind_of
 from lpemu.files.golden import Golden
@@ -37,6 +37,9 @@ def export(
     A tensor in `column_major` has its rows and columns swapped. `formats` stores a tensor in another format
     that holds all its values. Only files of an earlier export are replaced.
     """
+    of_type("golden", golden, Golden, "what lp.load or lp.save returns")
+    if formats is not None and not isinstance(formats, Mapping):
+        raise TypeError(f"formats must be a dict of formats by tensor, not {formats!r}")
     kind, (plain, stored) = kind_of(golden.problem), golden.contents
     fields = _flattened(plain["problem"] | plain["expected"])
     tensors = {name: (stored[name], format) for name, format in _format_names(fields, stored)}

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,7 +73,7 @@ def read_inputs(
     *,
     required: Iterable[str] = (),
     format: FormatLike | Mapping[str, FormatLike | None] | None = None,
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """The tensors called `names` that the sources hold, in whatever case; others are noted and left unread.
 
     A source is a file of named tensors, a file named after its one tensor, a folder of such files, or the text
@@ -81,7 +81,8 @@ def read_inputs(
     """
     spellings = {name.lower(): name for name in names}
     spellings |= {other: name for other, name in _USUAL_SPELLINGS.items() if name in spellings}
-    formats = format if isinstance(format, Mapping) else dict.fromkeys(spellings.values(), format)
+    usual = format if format is None or isinstance(format, Mapping) else get_format(format)
+    formats = usual if isinstance(usual, Mapping) else dict.fromkeys(spellings.values(), usual)
     found: dict[str, Array] = {}
     unused: list[str] = []
     for source in _files([sources] if isinstance(sources, str | os.PathLike) else sources, spellings):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lpemu.base.checks import of_type
 from lpemu.files.forms import choose, form_of, list_tensors, reading
 from lpemu.files.headerless import (
     FULL_DIGITS,
@@ -58,6 +59,8 @@ def read_output(
     `exact`; otherwise each value is read as the one nearest to `near` among those that print the same.
     """
     path, shape, format = regular_file(path), tuple(shape), get_format(format)
+    if tensor is not None:
+        of_type("tensor", tensor, str, "a name")
     stated = None if file_format is None else get_format(file_format, "file_format")
     with reading(path):
         form = form_of(path)

@@ -32,6 +32,8 @@ def code_dtype(format: Format) -> np.dtype[Any]:
 
 
 def format_of(array: Array, what: str = "the array") -> Format:
+    if not isinstance(array, np.ndarray | np.generic):
+        array = as_array(array, what)
     if array.dtype not in _FORMAT_OF_DTYPE:
         raise TypeError(
             f"{what} has dtype {array.dtype}, which names no format; "

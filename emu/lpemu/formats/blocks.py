@@ -3,12 +3,12 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 import numpy.typing as npt
 
-from lpemu.base.checks import unknown, whole_number
+from lpemu.base.checks import switch, unknown, whole_number
 from lpemu.formats.arrays import Array, as_array, checked_axis
 from lpemu.formats.convert import (
     ROUTINES,
@@ -54,6 +54,19 @@ class Quantized:
     block: int
     axis: int
     tensor_scale: float | None = None
+
+    if TYPE_CHECKING:
+        # The arguments are looser than the fields that they become.
+        def __init__(
+            self,
+            codes: Any,
+            scales: Any,
+            format: FormatLike,
+            scale_format: FormatLike,
+            block: int,
+            axis: int,
+            tensor_scale: float | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         format, scale_format = get_format(self.format), get_format(self.scale_format, "scale_format")
@@ -162,10 +175,12 @@ def quantize(
     outer = _checked_tensor_scale(tensor_scale, format, scale_format)
 
     ideal = _ideal_scales(peaks, format, rule, outer or 1.0)
-    least = scale_format.min_positive if subnormal_scales else scale_format.min_normal
+    least = (
+        scale_format.min_positive if switch("subnormal_scales", subnormal_scales) else scale_format.min_normal
+    )
     scales = encode(np.maximum(ideal, least), scale_format, "up" if rule == "rceil" else "nearest_even", True)
     factors = decode(scales, scale_format)
-    if reciprocal:
+    if switch("reciprocal", reciprocal):
         if not fits_float32(source, encoder):
             raise ValueError(
                 "reciprocal=True models a float32 kernel: it takes x of at most 32 bits, "

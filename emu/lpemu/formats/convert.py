@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lpemu.base.checks import unknown, whole_number
+from lpemu.base.checks import switch, unknown, whole_number
 from lpemu.formats.arrays import Array, as_array, code_dtype, codes_of, dtype_of, format_of
 from lpemu.formats.codec import ROUNDINGS, STOCHASTIC, codec_for
 from lpemu.formats.jobs import EncodeJob, Encoder, LookUpJob, Source, encoder_for
@@ -110,9 +110,7 @@ def checked_codes(codes: Any, format: Format, what: str = "codes") -> Array:
 def checked_encoder(format: Format, rounding: str, saturate: bool) -> Encoder:
     if rounding not in ROUNDINGS:
         raise unknown("rounding", rounding, ROUNDINGS)
-    if not isinstance(saturate, bool | np.bool_):
-        raise TypeError(f"saturate must be True or False, not {saturate!r}")
-    return encoder_for(format, rounding, bool(saturate))
+    return encoder_for(format, rounding, switch("saturate", saturate))
 
 
 def words_for(shape: tuple[int, ...], rounding: str, seed: int | None, random_words: Any) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lpemu.base.checks import unknown
+from lpemu.base.checks import switch, unknown
 from lpemu.core.kind import Exact
 from lpemu.core.outputs import named_outputs
 from lpemu.core.problem import Problem
@@ -38,7 +38,7 @@ def check(
     `criteria` may instead name one of Composable Kernel's checks, "ck" or "ck-legacy", to compare with.
     """
     kind, allowed = kind_of(problem), allowed_shortcuts(allow)
-    outputs = named_outputs(problem, out, lse=lse)
+    outputs, exact = named_outputs(problem, out, lse=lse), switch("exact", exact)
     if criteria != "derived":
         if not isinstance(criteria, str) or criteria not in kind.criteria():
             raise unknown(f"criteria for {kind.name}", criteria, ["derived", *kind.criteria()])

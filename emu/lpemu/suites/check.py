@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lpemu.base import progress
+from lpemu.base.checks import of_type
 from lpemu.files.forms import FORM_OF_SUFFIX
 from lpemu.files.golden import is_golden
 from lpemu.files.stored import PathLike, regular_file
@@ -46,7 +47,7 @@ def check_suite(
     The output of the case NAME is `NAME.npy`, or NAME with the suffix of any other form; a further output
     may lie beside it in one file, or be `NAME.lse.npy` or `NAME.scales.npy`.
     """
-    options = options or CheckOptions()
+    options = of_type("options", options or CheckOptions(), CheckOptions)
     options = replace(options, allow=[*options.allow, *allowed_shortcuts(allow)])
     source, outputs = Path(suite), Path(outputs)
     cases: Suite | list[Listed]

@@ -24,7 +24,6 @@ from lpemu.kinds.attention.shipped import AttentionKernel
 from lpemu.kinds.gemm.shipped import GemmKernel
 from lpemu.kinds.quantize.shipped import ConvertKernel
 from lpemu.testing import Fuzzer
-from lpemu.testing.fuzzer import Fuzzer
 
 SMALLEST_KEPT, LARGEST_KEPT = 8_000, 40_000
 

@@ -168,7 +168,7 @@ def test_bad_input_is_named():
     for call, message in [
         (lambda: lp.quantize_attention(x, spoilt, x), r"k\[0, 0, 2, 3\] is inf"),
         (lambda: lp.quantize_attention(x, x, 1e4 * x, "none"), "v reaches .* beyond e4m3fn's 448"),
-        (lambda: lp.quantize_attention(x, x, x, "block"), "choose from none, pt, ph, bs, mx"),
+        (lambda: lp.quantize_attention(x, x, x, "blocks"), "choose from none, tensor, head, row, block, mx"),
         (lambda: lp.quantize_attention(x, x, x, q_descale=2), "q_descale is given"),
         (lambda: lp.random_attention(batch=3, keys=[4, 5]), "lists 2 lengths"),
         (lambda: lp.random_attention(queries=10**7, heads=64), r"at most 2\^31"),
@@ -179,3 +179,23 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize(("plain", "ck"), [("tensor", "pt"), ("head", "ph"), ("block", "bs")])
+def test_a_scaling_has_a_plain_name_and_cks(plain, ck):
+    first, second = lp.random_attention(scales=plain, keys=9), lp.random_attention(descales=ck, keys=9)
+    assert first.descales == ck and np.array_equal(first.k_descale, second.k_descale)
+    if plain != "head":
+        assert lp.random_gemm(scales=ck).descales == lp.random_gemm(scales=plain).descales == plain
+
+
+def test_a_descale_per_row_sends_each_rows_peak_to_the_largest_value():
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 2, 5, 8))
+    problem = lp.quantize_attention(q, k, v, scales="row")
+    assert np.allclose(problem.k_descale, np.abs(k).max(-1) / 448)
+
+
+@pytest.mark.parametrize("recipe", ["ck-gfx1250", "ck-gfx942", "ck-gfx950", "torch-flash-sm90"])
+def test_a_problem_that_is_drawn_for_a_recipe_suits_it(recipe):
+    problem = lp.random_attention(recipe=recipe, keys=40)
+    assert lp.emulate(problem, recipe).out.any() and (problem.formats[0].bits == 8) == ("ck" in recipe)

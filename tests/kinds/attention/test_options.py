@@ -80,7 +80,11 @@ RECIPE_FIELDS = {
     "out_rounding": ({"out_format": "bf16"}, {}, "toward_zero"),
     "flush_subnormals": ({"v_descale": 2.0**-126}, {}, False),
     "processors": ({"k": np.tile(K, (4, 1)), "v": np.tile(V, (4, 1))}, {"splits": 0, "processors": 1}, 132),
-    "exp2_subnormals": ({"sink": 94.0}, {"target": "sm90", "flush_subnormals": False}, True),
+    "exp2_subnormals": (
+        {"sink": 92.0, "scale": 0.01, **dict.fromkeys("qkv", lp.cast(V, "bf16"))},
+        {"target": "sm90", "flush_subnormals": False},
+        True,
+    ),
     "lse_formula": ({}, {"splits": 2}, "flash"),
     "merge_functions": ({}, {"splits": 2}, "cuda"),
     "merge_sums": ({}, {"splits": 2}, "flash"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lpemu as lp
-from lpemu.kinds.gemm.faults import FAULTS
+from lpemu.judge.faults.catalogue import faults_for
 
 SIZES = {"m": 24, "n": 48, "k": 400}
 FP4 = lp.random_gemm(**SIZES, format="e2m1", layout="rcr")
@@ -32,7 +32,8 @@ CASES = [
 
 
 def test_every_fault_has_a_case():
-    assert {fault.name for fault in FAULTS} <= {name for name, _, _ in CASES}
+    shared = faults_for("attention").keys() | faults_for("rope").keys()
+    assert faults_for("gemm").keys() - shared <= {name for name, _, _ in CASES}
 
 
 @pytest.mark.parametrize(("name", "problem", "recipe"), CASES, ids=lambda x: x if isinstance(x, str) else "")

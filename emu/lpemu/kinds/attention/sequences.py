@@ -30,7 +30,9 @@ def as_lengths(what: str, lengths: Any) -> tuple[int, ...] | None:
     if lengths is None:
         return None
     if np.ndim(lengths) != 1 or len(lengths) == 0:
-        raise ValueError(f"{what} must list one length per sequence, not {lengths!r}")
+        raise (ValueError if np.ndim(lengths) else TypeError)(
+            f"{what} must list one length per sequence, not {lengths!r}"
+        )
     return tuple(whole_number(f"each of {what}", length, 0) for length in np.asarray(lengths).tolist())
 
 

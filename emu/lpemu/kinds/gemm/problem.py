@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from lpemu.base.checks import whole_number
+from lpemu.base.checks import of_type, whole_number
 from lpemu.core.problem import Output
 from lpemu.formats.arrays import Array, as_array, format_of
 from lpemu.formats.blocks import Quantized
@@ -267,7 +267,8 @@ class Gemm:
 
 
 def checked_layout(layout: object) -> str:
-    if not (isinstance(layout, str) and len(layout) == 3 and set(layout) <= {"r", "c"}):
+    layout = of_type("layout", layout, str, "text such as 'rcr'")
+    if not (len(layout) == 3 and set(layout) <= {"r", "c"}):
         raise ValueError(f"layout must be three letters r or c, for a, b and the output, not {layout!r}")
     return layout
 

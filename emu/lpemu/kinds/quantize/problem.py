@@ -8,7 +8,7 @@ from typing import Any, ClassVar, get_args
 
 import numpy as np
 
-from lpemu.base.checks import unknown, whole_number
+from lpemu.base.checks import switch, unknown, whole_number
 from lpemu.core.problem import Output
 from lpemu.core.scalings import plain_scaling
 from lpemu.formats.arrays import Array, as_array, checked_axis, format_of
@@ -111,9 +111,13 @@ class Quantize:
             scales=scales,
             rounding=rounding,
             random_words=words.reshape(values.shape).copy() if words.size else None,
-            reciprocal=reciprocal,
-            subnormal_scales=subnormal_scales,
-            saturate=bool(of_scales or format.bits <= 8) if saturate is None else saturate,
+            reciprocal=switch("reciprocal", reciprocal),
+            subnormal_scales=None
+            if subnormal_scales is None
+            else switch("subnormal_scales", subnormal_scales),
+            saturate=bool(of_scales or format.bits <= 8)
+            if saturate is None
+            else switch("saturate", saturate),
             least_peak=float(np.float32(least_peak)),
         )
         # Rounding one value checks the remaining arguments, and settles an "auto" tensor scale.

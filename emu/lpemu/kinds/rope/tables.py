@@ -68,7 +68,9 @@ def rope_tables(
 
 def standard_frequencies(rotated: int, theta: float) -> list[float]:
     """The float64 nearest to theta^(−2i/rotated), whose exponent is a float64 too."""
-    if not isinstance(theta, numbers.Real) or not 1 <= float(theta) < math.inf:
+    if not isinstance(theta, numbers.Real):
+        raise TypeError(f"theta must be a number, not {theta!r}")
+    if not 1 <= float(theta) < math.inf:
         raise ValueError(f"theta must be a finite number from 1 up, not {theta!r}")
     context = decimal.Context(prec=40, rounding=decimal.ROUND_HALF_EVEN, traps=[])
     logarithm = context.ln(decimal.Decimal.from_float(float(theta)))
