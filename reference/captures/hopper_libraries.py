@@ -12,95 +12,27 @@ import json
 import multiprocessing
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.profiler import ProfilerActivity, profile
 
 import lpemu as lp
 from lpemu.core.outputs import differing
-from lpemu.formats.arrays import as_array, codes_of
+from lpemu.formats.arrays import codes_of
 from lpemu.formats.convert import to_float32
 from lpemu.native.threads import thread_count
-from reference.captures.library_cases import RECIPES, SAMPLE, digest_of_inputs, problem_of, random_case
+from reference.captures.library_calls import call, call_gemm, kernels_of
+from reference.captures.library_cases import (
+    ATTENTION,
+    RECIPES,
+    SAMPLE,
+    digest_of_inputs,
+    problem_of,
+    random_case,
+)
 
-DEVICE = "cuda"
-_TORCH_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SURVEY_SEEDS, _SHAPES_AT_ONCE = 1 << 20, 500
-
-
-def on_gpu(array, hollow=False):
-    dtype = getattr(torch, array.dtype.name)
-    if hollow:
-        return torch.empty(array.shape, dtype=dtype, device=DEVICE)
-    return torch.from_numpy(array.view(np.uint8)).to(DEVICE).view(dtype)
-
-
-def _descale_on_gpu(descale, lines_and_k):
-    """[line blocks, k blocks], in the memory order that `_scaled_mm` asks for."""
-    tensor = torch.from_numpy(np.atleast_2d(descale)).to(DEVICE)
-    if list(lines_and_k) == [1, 128]:
-        return tensor.t().contiguous().t()
-    return tensor
-
-
-def call_gemm(case, problem, hollow=False):
-    a, b = (
-        on_gpu(x, hollow) if letter == "r" else on_gpu(x, hollow).mT
-        for x, letter in zip((problem.a, problem.b), problem.layout, strict=False)
-    )
-    if case["scales"] is None:
-        return torch.matmul(a, b)
-    a_descale, b_descale = map(_descale_on_gpu, (problem.a_descale, problem.b_descale), case["scales"])
-    fast = case["family"] == "scaled_mm_fast"
-    dtype = _TORCH_TYPES[case["out_format"]]
-    return torch._scaled_mm(a, b, a_descale, b_descale.t(), out_dtype=dtype, use_fast_accum=fast)
-
-
-def call_flash(case, problem):
-    """SDPA's output, and LSE from the operator below it, which alone takes a causal mask on unequal lengths."""
-
-    def heads_first(tensor):
-        return tensor if problem.layout == "bhsd" else tensor.transpose(1, 2)
-
-    tensors = [heads_first(on_gpu(x)) for x in problem.inputs]
-    options, out, lse = {"is_causal": case["causal"], "scale": case["scale"]}, None, None
-    if case["dim"] % 8 == 0:
-        out, lse = torch.ops.aten._scaled_dot_product_flash_attention(*tensors, **options)[:2]
-    if not case["causal"] or case["queries"] == case["keys"]:
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            out = torch.nn.functional.scaled_dot_product_attention(*tensors, **options, enable_gqa=True)
-    return heads_first(out), lse
-
-
-def call(case, problem):
-    out, lse = call_flash(case, problem) if case["family"] == "flash" else (call_gemm(case, problem), None)
-    return as_array(out.contiguous()), None if lse is None else as_array(lse)
-
-
-def kernels_of(calls):
-    """For each call, the name and grid of every library kernel that it launches."""
-    marker = torch.zeros(1, device=DEVICE)
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        for launch in calls:
-            marker.cos_()
-            launch()
-        torch.cuda.synchronize()
-    with tempfile.TemporaryDirectory() as folder:
-        trace.export_chrome_trace(f"{folder}/trace.json")
-        events = json.loads(Path(folder, "trace.json").read_text(encoding="utf-8"))["traceEvents"]
-    launched = []
-    for event in sorted(
-        (x for x in events if x.get("cat") == "kernel"), key=lambda x: x["args"]["correlation"]
-    ):
-        if "cos_kernel" in event["name"]:
-            launched.append([])
-        elif "at::native" not in event["name"][:40]:
-            launched[-1].append([event["name"].removeprefix("void ")[:100], event["args"]["grid"]])
-    return launched
 
 
 def compare(case):
@@ -191,7 +123,7 @@ def main():
     ):
         surveys = [
             (family, pool.apply_async(survey, (family, _SURVEY_SEEDS + first)))
-            for family in RECIPES.keys() - {"flash"}
+            for family in RECIPES.keys() - set(ATTENTION)
             for first in range(0, options.shapes, _SHAPES_AT_ONCE)
         ]
         cases = [random_case(family, seed) for seed in range(options.cases) for family in RECIPES]

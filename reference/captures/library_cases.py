@@ -1,7 +1,8 @@
-"""Random calls of cuBLAS and PyTorch's flash attention, each a few plain values from which its inputs follow."""
+"""Random calls of cuBLAS and of attention kernels, each a few plain values from which its inputs follow."""
 
 import hashlib
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -13,14 +14,26 @@ RECIPES = {
     "scaled_mm_fast": "cublas-sm90-fast",
     "matmul_bf16": "cublas-sm90",
     "matmul_fp16": "cublas-sm90",
+    "linear": "cublas-sm90",
     "flash": "torch-flash-sm90",
+    "flash3": "flash3-sm90",
+    "flash3_fp8": "flash3-sm90",
+    "cudnn": "cudnn-sm90",
+    "triton": str(Path(__file__).parents[2] / "examples" / "triton_attention.toml"),
 }
+ATTENTION = ("flash", "flash3", "flash3_fp8", "cudnn", "triton")
 _FP8_PAIRS = (("e4m3fn", "e4m3fn"), ("e4m3fn", "e4m3fn"), ("e4m3fn", "e5m2"), ("e5m2", "e4m3fn"))
 # "cancelling" sums to zero, so that even a 16-bit output shows every rounding of the accumulator.
 _GEMM_STYLES = ("normal", "normal", "normal", "wide", "wide", "cancelling", "cancelling", "sparse", "special")
 # "peaked" rows give subnormal weights, and its sparse V lets them show.
 _FLASH_STYLES = ("normal", "normal", "normal", "normal", "wide", "peaked", "special")
-_FLASH_DIMS = (64, 128, 256) * 4 + (8, 32, 36, 80, 96, 112, 160, 192, 224)
+_DIMS = {
+    "flash": (64, 128, 256) * 4 + (8, 32, 36, 80, 96, 112, 160, 192, 224),
+    "flash3": (64, 128) * 5 + (32, 80, 96, 160, 192, 256, 256),
+    "flash3_fp8": (64, 128) * 5 + (32, 80, 96, 160, 192, 256, 256),
+    "cudnn": (64, 128) * 5 + (32, 80, 96, 192, 256),
+    "triton": (64, 128),
+}
 _MOST_WORK = 1 << 32
 
 
@@ -40,12 +53,11 @@ class Draw:
 
 def random_case(family, seed, largest=4096, most_work=_MOST_WORK):
     draw = Draw(family, seed)
-    if family == "flash":
-        return {"family": family, "seed": seed} | _flash_case(draw)
+    if family in ATTENTION:
+        return {"family": family, "seed": seed} | _attention_case(draw, family, most_work)
     while True:
-        case = (
-            _matmul_case(draw, family, largest) if "matmul" in family else _scaled_case(draw, family, largest)
-        )
+        make = _linear_case if family == "linear" else _matmul_case if "matmul" in family else _scaled_case
+        case = make(draw, family, largest)
         if math.prod(case[size] for size in ("batch", "m", "n", "k")) <= most_work * draw.one_of(1, 1, 1, 8):
             return {"family": family, "seed": seed, "style": draw.one_of(*_GEMM_STYLES)} | case
 
@@ -69,6 +81,13 @@ def _matmul_case(draw, family, largest):
     return case | {"formats": [format, format], "out_format": format, "layout": layout, "scales": None}
 
 
+def _linear_case(draw, family, largest):
+    """x[batch, m, k] @ w[k, n], as a layer of a model has it."""
+    format, case = draw.one_of("bf16", "bf16", "fp16"), _sizes(draw, draw.one_of(8, 64, 128), largest)
+    case |= {"batch": draw.one_of(2, 3, 8, 32), "m": draw.size(1, 512), "layout": draw.one_of("rrr", "rcr")}
+    return case | {"formats": [format, format], "out_format": format, "scales": None}
+
+
 def _scaled_case(draw, family, largest):
     """`scales` are the (lines, k) that one descale of A, and one of B, covers. 0 stands for all."""
     choices = [[[0, 0], [0, 0]]] * 4 + [[[1, 0], [1, 0]]] * 2
@@ -83,12 +102,12 @@ def _scaled_case(draw, family, largest):
     return case | {"formats": formats, "out_format": out_format, "layout": "rcr", "scales": scales}
 
 
-def _flash_case(draw):
+def _attention_case(draw, family, most_work):
     while True:
         kv_heads, keys, dim = (
             draw.one_of(1, 2, 4, 8),
             draw.size(16, draw.one_of(1024, 16384)),
-            draw.one_of(*_FLASH_DIMS),
+            draw.one_of(*_DIMS[family]),
         )
         case = {
             "format": draw.one_of("bf16", "fp16"),
@@ -103,7 +122,12 @@ def _flash_case(draw):
             "layout": draw.one_of("bhsd", "bshd"),
             "style": draw.one_of(*_FLASH_STYLES),
         }
-        if 2 * case["batch"] * case["heads"] * max(case["queries"], 64) * keys * dim <= _MOST_WORK:
+        if family in ("flash3_fp8", "triton"):
+            case["format"] = "e4m3fn"
+        if family == "triton":
+            case |= {"scale": None, "layout": "bhsd", "sink": draw.one_of(False, True)}
+            case["mask"] = draw.one_of("b", "t", "b:100,0", "b:40,3,4") if case["causal"] else None
+        if 2 * case["batch"] * case["heads"] * max(case["queries"], 64) * keys * dim <= most_work:
             return case
 
 
@@ -130,8 +154,8 @@ def _values(case, name, shape, format):
 
 def problem_of(case, hollow=False):
     """With `hollow`, a GEMM's elements are zeros that take no memory."""
-    if case["family"] == "flash":
-        tensors = []
+    if case["family"] in ATTENTION:
+        tensors, fields = [], {}
         for name, heads, length in (
             ("q", "heads", "queries"),
             ("k", "kv_heads", "keys"),
@@ -141,9 +165,18 @@ def problem_of(case, hollow=False):
                 case, name, (case["batch"], case[heads], case[length], case["dim"]), case["format"]
             )
             tensors.append(tensor if case["layout"] == "bhsd" else tensor.swapaxes(1, 2))
-        return lp.Attention(*tensors, case["scale"], "b" if case["causal"] else None, layout=case["layout"])
-    fields, leading = {}, (case["batch"],) * (case["batch"] > 1)
+            if case["format"] == "e4m3fn":
+                shape = case["batch"], case["kv_heads"]
+                descale = Stream(case["seed"], f"{name}_descale").uniform(0.3, 1.5, shape)
+                fields[f"{name}_descale"] = descale.repeat(case[heads] // shape[1], axis=1)
+        if case.get("sink"):
+            fields["sink"] = Stream(case["seed"], "sink").uniform(-2, 8, (case["heads"],))
+        # cuDNN's causal mask starts at the top left.
+        mask = case.get("mask", ("t" if case["family"] == "cudnn" else "b") if case["causal"] else None)
+        return lp.Attention(*tensors, case["scale"], mask, layout=case["layout"], **fields)
+    fields = {}
     for index, (name, lines) in enumerate((("a", case["m"]), ("b", case["n"]))):
+        leading = (case["batch"],) * (case["batch"] > 1 and (case["family"], name) != ("linear", "b"))
         format, k_last = case["formats"][index], case["layout"][index] == "rc"[index]
         if hollow:
             shape = (*leading, lines, case["k"]) if k_last else (*leading, case["k"], lines)

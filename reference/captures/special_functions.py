@@ -30,6 +30,8 @@ FUNCTIONS = {
         lambda x: elementary("hopper_gradual", x),
     ),
     "lg2": ('asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x))', cuda_math.log2),
+    "rcp": ('asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x))', None),
+    "div": ('asm("div.full.f32 %0, 0f3FA66666, %1;" : "=f"(y) : "f"(x))', None),
     "expf": ("y = expf(x)", cuda_math.exp),
     "logf": ("y = logf(x)", cuda_math.log),
 }

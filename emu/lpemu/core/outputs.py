@@ -25,7 +25,9 @@ def named_outputs(problem: Problem, given: Any, **apart: Any) -> dict[str, Any]:
         given = given.codes, given.scales
     if isinstance(given, Result):
         given = given.outputs
-    elif isinstance(given, tuple) and len(given) <= len(wanted):
+    elif isinstance(given, tuple):
+        if len(given) > len(wanted):
+            raise ValueError(f"{len(given)} outputs are given, but the problem has only {', '.join(wanted)}")
         given = dict(zip(wanted, given, strict=False))
     elif not isinstance(given, Mapping):
         given = {next(iter(wanted)): given}
@@ -36,7 +38,7 @@ def named_outputs(problem: Problem, given: Any, **apart: Any) -> dict[str, Any]:
         raise unknown("output", name, wanted)
     for name, output in wanted.items():
         if name not in found and not output.optional:
-            raise TypeError(f"the output {name} is missing; give {', '.join(wanted)}, as a tuple or a dict")
+            raise TypeError(f"the output {name} is missing; give ({', '.join(wanted)}) as a tuple, or a dict")
     return {name: found[name] for name in wanted if name in found}
 
 

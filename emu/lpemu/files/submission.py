@@ -1,17 +1,19 @@
 """What a kernel handed in for a golden file, and the verdict on it."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from lpemu.core.outputs import differing
 from lpemu.core.verdict import Verdict
 from lpemu.files.export import is_expected_output
-from lpemu.files.forms import named_like
+from lpemu.files.forms import form_of, named_like
 from lpemu.files.golden import Golden, is_golden
 from lpemu.files.outputs import OUT_NAMES, read_bits, read_output, tensor_names
-from lpemu.files.stored import PathLike
+from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array, dtype_of
 from lpemu.formats.convert import to_float32
 from lpemu.judge.check import check
@@ -75,7 +77,8 @@ def read_submission(
             )
     (name, main), *rest = golden.problem.outputs.items()
     for stray in {name for name, given in others.items() if given} - dict(rest).keys():
-        raise ValueError(f"{stray} is given, but a {golden.problem.kind} problem has none")
+        known = f"; --with takes {', '.join(dict(rest))}" if rest else ""
+        raise ValueError(f"{stray} is given, but a {golden.problem.kind} problem has none{known}")
     if main.number_format is None:
         return Submission({name: read_bits(path, golden.out, options.tensor)}, False, (), ())
     format = main.format
@@ -98,7 +101,7 @@ def read_submission(
         )
     if out.values.dtype != dtype_of(format):
         notes.append(f"The output holds values that {format} lacks; they were judged as they are, unrounded.")
-    if out.untyped and format.bits < 32:
+    if out.untyped and 8 <= format.bits < 32:
         twin = "e4m3fn for e4m3fnuz, a factor of 2" if format.bits <= 8 else "fp16 for bf16"
         hints.append(
             f"The file does not name its format, and was read as {format}. Rule out a mix-up ({twin})."
@@ -106,16 +109,23 @@ def read_submission(
     for name, output in rest:
         names, beside = (name, *output.aliases), tensor_names(path)
         if others.get(name) or (len(beside) > 1 and named_like(beside, names)):
+            # Kernels write narrow scales as float32 too, and a raw file's size leaves no doubt of that.
+            source = regular_file(others.get(name) or path)
+            is_wide = form_of(source) == "raw" and source.stat().st_size == 4 * math.prod(output.shape)
             outputs[name] = read_output(
-                others.get(name) or path,
+                source,
                 output.shape,
                 output.format,
+                file_format="fp32" if is_wide else None,
                 big_endian=options.big_endian,
                 near=golden.expected[name],
                 usual_names=names,
             ).values
         elif not output.optional:
-            raise ValueError(f"{path} has no tensor named {name}; put it there, or give --with {name}=FILE")
+            raise ValueError(
+                f"{path} has no tensor named {name}; put it there, give --with {name}=FILE, "
+                f"or in a suite write {Path(path).stem}.{name}{Path(path).suffix}"
+            )
         elif len(beside) > 1:
             notes.append(
                 f"Only the output was judged: the file has no tensor named {' or '.join(names[:3])}."

@@ -49,7 +49,8 @@ def worker_for(backend: str) -> Worker:
 
 
 # A forked child must not talk to its parent's workers.
-os.register_at_fork(after_in_child=worker_for.cache_clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=worker_for.cache_clear)
 
 
 def device_name(backend: str) -> str:

@@ -89,3 +89,41 @@ def test_raw_files_and_a_suite(tmp_path, monkeypatch, capsys):
     made.scales.tofile("nvfp4.scales.bin")
     assert main(["check", "cases/nvfp4.safetensors", "nvfp4.bin", "--with", "scales=nvfp4.scales.bin"]) == 0
     assert main(["check", "cases", "."]) == 0
+
+
+def by_rows(x, largest=448, format="e4m3fn", ceiling=np.inf):
+    scales = np.minimum(np.abs(x).max(axis=-1, keepdims=True), np.float32(ceiling)) / np.float32(largest)
+    return lp.cast(np.clip(x / scales, -largest, largest), format), scales
+
+
+def test_wrong_scales_are_not_blamed_on_the_rounding_of_codes():
+    problem, (codes, scales) = lp.Quantize(X, "e4m3fn", scales="row"), by_rows(X)
+    assert [x.name for x in lp.explain(problem, (codes, 1 / scales))] == ["scales-inverted"]
+    assert not lp.explain(problem, (codes, scales[:, ::-1]))
+    fnuz = lp.Quantize(X, "e4m3fnuz", scales="row")
+    assert [x.form for x in lp.explain(fnuz, by_rows(X, 224, "e4m3fnuz"))] == ["largest_code=224"]
+
+
+def test_vllms_limits_can_be_stated():
+    problem = lp.Quantize(X, "e4m3fnuz", scales="row", largest_code=224, most_peak=2.5)
+    assert lp.check(problem, by_rows(X, 224, "e4m3fnuz", 2.5)).ok
+    assert not lp.check(problem, by_rows(X, 224, "e4m3fnuz")).ok
+    assert not lp.check(problem, by_rows(X, 240, "e4m3fnuz", 2.5)).ok
+
+
+def test_an_inf_may_not_vanish():
+    x, (codes, scales) = X.copy(), by_rows(X)
+    x[0, 0, 0], codes[0, 0], scales[0, 0] = np.inf, 0, 0
+    assert lp.check(lp.Quantize(x, "e4m3fn", scales="row"), (codes, scales)).status == "fail"
+    with np.errstate(invalid="ignore"):
+        assert lp.check(lp.Quantize(x, "e4m3fn", scales="row"), by_rows(x)).ok
+
+
+def test_powers_of_two_may_be_written_as_raw_float32(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+    assert main(["golden", "quantize", "--inputs", "x.npy", "--rule", "rceil", "-o", "case.safetensors"]) == 0
+    scales = 2 ** np.ceil(np.log2(np.abs(X).reshape(3, 70, 3, 32).max(axis=-1) / 448))
+    scales.tofile("scales.bin")
+    lp.cast(X / scales.repeat(32, axis=-1), "e4m3fn").tofile("codes.bin")
+    assert main(["check", "case.safetensors", "codes.bin", "--with", "scales=scales.bin"]) == 0

@@ -42,6 +42,10 @@ def explain_exact(
 
 
 def _share(seen: Mapping[str, Comparison], replay: Mapping[str, Comparison]) -> float:
-    places = {name: x.wrong | replay[name].wrong for name, x in seen.items()}
-    same = sum(np.count_nonzero((x.found == replay[name].found)[places[name]]) for name, x in seen.items())
-    return float(same / max(sum(map(np.count_nonzero, places.values())), 1))
+    """In the output that fits worst, so that many codes cannot outvote a few scales."""
+    shares = [
+        np.mean((x.wrong & replay[name].wrong & (x.found == replay[name].found))[places])
+        for name, x in seen.items()
+        if (places := x.wrong | replay[name].wrong).any()
+    ]
+    return float(min(shares, default=0))

@@ -11,7 +11,7 @@ from lpemu.kinds.quantize.problem import Quantize
 _FOR_GENERATED = ("seed", "rows", "columns")
 _OF_THE_PROBLEM = (
     *("format", "scales", "block", "axis", "scale_format", "rule"),
-    *("tensor_scale", "rounding", "subnormal_scales", "saturate", "least_peak"),
+    *("tensor_scale", "rounding", "subnormal_scales", "saturate", "least_peak", "most_peak", "largest_code"),
 )
 
 

@@ -33,6 +33,8 @@ def quantize(
     rule: Annotated[str | None, typer.Option(help="floor, ceil, even, rceil or nearest.")] = None,
     tensor_scale: Annotated[str | None, typer.Option(help="A second level of scale, or auto.")] = None,
     least_peak: Annotated[float | None, typer.Option(help="The kernel's floor under a group's peak.")] = None,
+    most_peak: Annotated[float | None, typer.Option(help="The kernel's ceiling on a group's peak.")] = None,
+    largest_code: Annotated[float | None, typer.Option(help="Default: the format's largest value.")] = None,
     rows: Annotated[int | None, typer.Option(help="Generated. Default: 200.")] = None,
     columns: Annotated[int | None, typer.Option(help="Generated. Default: 384.")] = None,
     input_format: Annotated[str | None, typer.Option(help="Of x. Default: its file's, or bf16.")] = None,

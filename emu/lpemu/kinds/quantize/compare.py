@@ -57,7 +57,7 @@ def _scales(problem: Quantize, found: Array) -> Comparison:
     )
     if problem.rule in ("floor", "ceil", "rceil"):
         # float32's log2 of a number that lies just off a power of two is a whole number.
-        unit = outer * (problem.format.max if is_quotient else 1)
+        unit = outer * (problem.peak_code if is_quotient else 1)
         logs = np.log2(peaks / unit)
         is_near = np.abs(logs - np.round(logs)) <= step(np.round(logs), FP32)
         snapped = np.where(
@@ -69,13 +69,13 @@ def _scales(problem: Quantize, found: Array) -> Comparison:
     if problem.subnormal_scales is None:
         for floor in (problem.scale_format.min_normal, FP32.min_normal):
             right |= (least < floor) & (found == floor)
-        right |= (found == 0) & (low / problem.format.max / outer <= problem.scale_format.min_positive / 2)
+        right |= (found == 0) & (low / problem.peak_code / outer <= problem.scale_format.min_positive / 2)
     # Zeros are zeros under any finite scale, and a kernel may flush subnormals. Inf and NaN spoil their group.
     right |= ((peaks < FP32.min_normal) & (found >= 0) & (found < np.inf)) | ~np.isfinite(peaks)
     return _comparison(
         found,
         ~right,
-        lambda at: f"{found[at]:.9g} for a peak of {peaks[at]:.9g}, not {_either(least[at], most[at])}",
+        lambda at: f"{found[at]:.9g}, not {_either(least[at], most[at])} (peak = {peaks[at]:.9g})",
     )
 
 
@@ -97,14 +97,17 @@ def _codes(problem: Quantize, found: Array, scales: Array | None) -> Comparison:
     if scales is not None:
         right |= (np.abs(x) < FP32.min_normal) & (found == 0)
         right |= (divisors == 0) & np.isfinite(found)
-        # In a spoilt group, all that counts is that a NaN stays one. A NaN scale elsewhere is the scale's fault.
-        spoilt = problem.spread(~np.isfinite(peaks_of(problem)) | np.isnan(scales))
-        right = np.where(spoilt, ~np.isnan(x) | np.isnan(found * divisors), right)
+        # In a spoilt group, all that counts is that what spoilt it still shows. A NaN scale elsewhere is the
+        # scale's fault.
+        spoilt, back = problem.spread(~np.isfinite(peaks_of(problem)) | np.isnan(scales)), found * divisors
+        clamps = (found == np.copysign(problem.peak_code, x)) & (divisors > 0)
+        shows = np.isfinite(x) | np.isnan(back) | (np.isinf(x) & ((back == x) | clamps))
+        right = np.where(spoilt, shows, right)
 
     def detail(at: tuple[int, ...]) -> str:
-        quotient = "" if scales is None else f", which over its scale is {exact[at]:.9g}"
-        wanted = "NaN" if np.isnan(x[at]) else _either(low[at], high[at])
-        return f"{found[at]:.9g} for x = {float(x[at]).hex()}{quotient}, not {wanted}"
+        quotient = "" if scales is None else f", x / scale = {exact[at]:.9g}"
+        wanted = _either(low[at], high[at]) if np.isfinite(x[at]) or scales is None else x[at]
+        return f"{found[at]:.9g}, not {wanted} (x = {float(x[at]).hex()}{quotient})"
 
     return _comparison(found, ~right, detail)
 
@@ -119,5 +122,6 @@ def _either(low: float, high: float) -> str:
 
 def _comparison(found: Array, wrong: Array, detail: Callable[[tuple[int, ...]], str]) -> Comparison:
     first = (tuple(map(int, np.unravel_index(n, wrong.shape))) for n in np.flatnonzero(wrong)[:_SHOWN])
-    bits = np.where(np.isnan(found), np.nan, found).astype(np.float32).view(np.uint32)
+    # A fault is recognised whatever the last bits of a float32 scale are.
+    bits = np.where(np.isnan(found), np.nan, found).astype(np.float32).view(np.uint32) + 128 >> 8
     return Comparison(bits, wrong, "; ".join(f"{list(at)} is {detail(at)}" for at in first))

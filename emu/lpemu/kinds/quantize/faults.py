@@ -32,6 +32,27 @@ def _wrong_scale_rule(problem: Quantize, recipe: None, correct: Result) -> Forms
             yield rule, truth(dataclasses.replace(problem, rule=rule))
 
 
+@fault("scales-inverted", "The kernel writes 1 / scale", "scales other than 1")
+def _scales_inverted(problem: Quantize, recipe: None, correct: Result) -> Result | None:
+    scales = _scales_of(correct)
+    return None if scales is None else result_of(problem, correct.out, 1 / scales)
+
+
+@fault("scales-by-column", "The scales lie column by column", "scales with two axes that are longer than 1")
+def _scales_by_column(problem: Quantize, recipe: None, correct: Result) -> Result | None:
+    if (scales := _scales_of(correct)) is None or scales.ndim < 2:
+        return None
+    return result_of(problem, correct.out, scales.swapaxes(-1, -2).reshape(scales.shape))
+
+
+@fault("wrong-largest-code", "A group's peak is scaled to another code than the largest", "fp8, and scales")
+def _wrong_largest_code(problem: Quantize, recipe: None, correct: Result) -> Forms:
+    # e4m3fnuz's largest value, and half of e4m3fn's, which vLLM takes on ROCm.
+    for code in (240, 224) if problem.scale_format else ():
+        if code < problem.peak_code:
+            yield f"largest_code={code}", truth(dataclasses.replace(problem, largest_code=code))
+
+
 @fault("truncated", "The codes are rounded toward zero", "values that the format lacks")
 def _truncated(problem: Quantize, recipe: None, correct: Result) -> Result:
     exact = quotients(problem, _scales_of(correct))
@@ -92,6 +113,9 @@ def _through_bf16(problem: Quantize, recipe: None, correct: Result) -> Forms:
 
 FAULTS = (
     _wrong_scale_rule,
+    _scales_inverted,
+    _scales_by_column,
+    _wrong_largest_code,
     _truncated,
     _ties_away,
     _unsaturated,

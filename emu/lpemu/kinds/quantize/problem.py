@@ -39,8 +39,9 @@ class Quantize:
     with float32 scales; "mx", the default; or "nvfp4". "none" is a plain cast, which has only codes, and with
     `saturate=False` overflows as `cast` does.
 
-    `least_peak` is the floor that a kernel puts under a group's largest magnitude. Unless `subnormal_scales`
-    is given, a kernel's smallest scale may be either the smallest one or the smallest normal one.
+    A kernel may hold a group's largest magnitude between `least_peak` and `most_peak`, and may scale it to, and
+    clamp at, a `largest_code` below the format's. Unless `subnormal_scales` is given, a
+    kernel's smallest scale may be either the smallest one or the smallest normal one.
     """
 
     kind: ClassVar[str] = "quantize"
@@ -59,6 +60,8 @@ class Quantize:
     subnormal_scales: bool | None
     saturate: bool
     least_peak: float
+    most_peak: float | None
+    largest_code: float | None
 
     @ieee_mode
     def __init__(
@@ -79,6 +82,8 @@ class Quantize:
         subnormal_scales: bool | None = None,
         saturate: bool | None = None,
         least_peak: float = 0.0,
+        most_peak: float | None = None,
+        largest_code: float | None = None,
     ) -> None:
         values, format = as_array(x).copy(), get_format(format)
         if not values.size or not (values.dtype == np.float64 or format_of(values, "x").signed):
@@ -96,10 +101,13 @@ class Quantize:
             rule = ("nearest" if of_scales.mantissa_bits else "floor") if rule is None else rule
             if saturate is False:
                 raise ValueError("saturate=False belongs to scales='none'; scaled codes always saturate")
-        if not isinstance(least_peak, numbers.Real):
-            raise TypeError(f"least_peak must be a number, not {least_peak!r}")
-        if not 0 <= float(least_peak) <= FP32.max:
-            raise ValueError(f"least_peak must be 0 or a positive float32, not {least_peak}")
+        least_peak = _between("least_peak", least_peak, 0, FP32.max)
+        if most_peak is not None:
+            most_peak = _between("most_peak", most_peak, max(least_peak, FP32.min_normal), FP32.max)
+        if largest_code is not None:
+            largest_code = _between("largest_code", largest_code, format.min_normal, format.max)
+        if scales == "block" and not isinstance(block, tuple | list | None):
+            block = block, block
         words = words_for(values.shape, rounding, seed, random_words)
         vars(self).update(
             x=values,
@@ -118,7 +126,9 @@ class Quantize:
             saturate=bool(of_scales or format.bits <= 8)
             if saturate is None
             else switch("saturate", saturate),
-            least_peak=float(np.float32(least_peak)),
+            least_peak=least_peak,
+            most_peak=most_peak,
+            largest_code=largest_code,
         )
         # Rounding one value checks the remaining arguments, and settles an "auto" tensor scale.
         peak = np.max(np.abs(values), where=np.isfinite(values), initial=0, keepdims=True).ravel()
@@ -143,8 +153,17 @@ class Quantize:
         parts = [f"{source} {list(self.x.shape)} to {self.format}"]
         if self.scale_format is not None:
             parts += [f"{self.scale_format} scales per {list(self.extents)}", f"rule {self.rule}"]
+        parts += [
+            f"{name} {x:g}"
+            for name in ("least_peak", "most_peak", "largest_code")
+            if (x := getattr(self, name))
+        ]
         parts += ["a tensor scale"] * (self.tensor_scale is not None)
         return ", ".join(parts + [self.rounding] * (self.rounding != "nearest_even"))
+
+    @property
+    def peak_code(self) -> float:
+        return self.largest_code or self.format.max
 
     @property
     def outputs(self) -> dict[str, Output]:
@@ -186,6 +205,14 @@ class Quantize:
             np.ix_(*(np.arange(n) // extent for n, extent in zip(self.x.shape, self.extents, strict=True)))
         ]
         return spread
+
+
+def _between(name: str, value: object, least: float, most: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not least <= float(value) <= most:
+        raise ValueError(f"{name} must be from {least:g} to {most:g}, not {value}")
+    return float(np.float32(value))
 
 
 def _implied(block: object, scale_format: Format | None) -> str:

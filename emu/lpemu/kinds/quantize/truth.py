@@ -16,7 +16,8 @@ def values_of(problem: Quantize) -> Array:
 
 def peaks_of(problem: Quantize) -> Array:
     """Each group's largest magnitude, or NaN if it holds one."""
-    peaks: Array = np.maximum(problem.grouped(np.abs(values_of(problem))).max(axis=-1), problem.least_peak)
+    largest = problem.grouped(np.abs(values_of(problem))).max(axis=-1)
+    peaks: Array = np.clip(largest, problem.least_peak, problem.most_peak)
     return peaks
 
 
@@ -24,7 +25,7 @@ def scales_for(problem: Quantize, peaks: Array) -> Array:
     """What the rule gives for groups with these largest magnitudes, as float64."""
     assert problem.scale_format is not None
     found = quantize(
-        peaks[..., None],
+        peaks[..., None] * (problem.format.max / problem.peak_code),
         problem.format,
         1,
         -1,
@@ -52,6 +53,8 @@ def quotients(problem: Quantize, scales: Array | None) -> Array:
 
 def codes_for(problem: Quantize, exact: Array, rounding: Rounding | None = None) -> Array:
     words = None if rounding else problem.random_words
+    if problem.largest_code is not None:
+        exact = np.clip(exact, -problem.largest_code, problem.largest_code)
     return cast(exact, problem.format, rounding or problem.rounding, problem.saturate, random_words=words)
 
 
