@@ -81,7 +81,7 @@ def fast_exp_error(random):
     return float(np.abs(np.polynomial.Polynomial.fit(x, 2**x, 3, w=2**-x)(x) / 2**x - 1).max())
 
 
-def lse_steps(random):
+def summary_steps(random):
     """Between two float32 formulas for an LSE, from one maximum and one sum."""
     peak, total = (
         random.normal(0, 8, 1 << 16).astype(np.float32),
@@ -115,7 +115,7 @@ MEASURES = {
     measure.__name__.upper(): measure
     for measure in (
         *(rounding_rms, worst_binade, rounding_bias, flip_rate, doubt_margin),
-        *(cut_per_product, logit_error, fast_exp_error, lse_steps, strength_doubt),
+        *(cut_per_product, logit_error, fast_exp_error, summary_steps, strength_doubt),
     )
 }
 

@@ -82,3 +82,24 @@ def random_unit(seed: int) -> Unit:
             "operand_nan": sometimes(pick(*_NANS)),
         }
     return Unit((format,), rule, **fields)
+
+
+def random_joined_unit(seed: int) -> Unit:
+    """Of gfx950's family: sets are cut to few bits, and join in turn with more."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices: Any) -> Any:
+        return choices[rng.integers(len(choices))]
+
+    size, cuts = pick(4, 8, 8, 16, 32), ("toward_zero", "down", "nearest_even")
+    step, bits = min(size * pick(2, 4, 8), 128), int(rng.integers(10, 19))
+    join_bits = int(rng.integers(bits + 3, 29))
+    c_bits = pick(join_bits, 24)
+    late = LateC(
+        pick(*cuts), True, pick(30, 32, 34), c_bits, pick(None, c_bits + 1), pick(None, 31), join_bits
+    )
+    rule = AlignedSum(
+        step, bits, pick(*cuts), pick("nearest_even", "toward_zero"), late_c=late, groups=step // size
+    )
+    format = pick("e4m3fn", "e4m3fn", "e5m2", "e3m2", "bf16")
+    return Unit((format,), rule, scale_block=pick(None, 32) if format != "bf16" else None, nan=pick(*_NANS))

@@ -60,6 +60,7 @@ def rows() -> Iterator[Row]:
     yield _against_numpy("1024³ fp8 product, sm90", *fp8, "sm90", 8)
     yield _against_numpy("1024³ bf16 product, sm90", *_operands("bf16"), "sm90", 16)
     yield _against_numpy("1024³ fp8 product, gfx942", *_operands("e4m3fnuz"), "gfx942", 16)
+    yield _against_numpy("1024³ fp8 product, gfx950", *fp8, "gfx950", 16)
     yield _against_numpy("1024³ fp8 product, gfx1250", *fp8, "gfx1250", 2.5)
     scaled = lp.quantize(fp8[0], "e4m3fn"), lp.quantize(fp8[1], "e4m3fn", axis=0)
     yield _against_numpy("1024³ MXFP8 product, gfx1250", *scaled, "gfx1250", 2.5)

@@ -1,4 +1,4 @@
-"""Hides each built-in GPU unit, and 100 random ones, behind a function, and times lp.probe on it.
+"""Hides each built-in GPU unit, and 200 random ones, behind a function, and times lp.probe on it.
 
 A unit counts as recovered if the probe confirms a model, and that model then gives the hidden unit's bits
 on a further million dot products from another seed.
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 import lpemu as lp
-from benchmarks.hidden_units import random_unit
+from benchmarks.hidden_units import random_joined_unit, random_unit
 from benchmarks.timing import Row
 from lpemu.formats.arrays import codes_of
 from lpemu.probing.design import batch
@@ -111,6 +111,8 @@ def rows() -> Iterator[Row]:
         recover(random_unit(0))
         yield _row("probing each built-in GPU unit", built_in_units().items())
         yield _row("probing 100 random units", ((random_unit(seed), f"seed {seed}") for seed in range(100)))
+        like_gfx950 = ((random_joined_unit(seed), f"seed {seed}") for seed in range(100))
+        yield _row("probing 100 random units of gfx950's family", like_gfx950)
 
 
 if __name__ == "__main__":

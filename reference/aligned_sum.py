@@ -39,7 +39,13 @@ def _with_late_c(rule, products, c):
         sum(cut(fixed(p.value), top - rule.bits, rule.cut) for p in group)
         for group, top in zip(groups, tops, strict=True)
     ]
-    if late.merge_groups:
+    if late.join_bits:
+        merged = 0
+        for count, part in enumerate(sums, 1):
+            grid = max(tops[:count]) - late.join_bits
+            merged = cut(merged, grid, late.cut) + cut(part, grid, late.cut)
+        total = cut(merged, c_exponent - late.sum_bits, late.cut)
+    elif late.merge_groups:
         merged = sum(cut(part, max(tops) - rule.bits, late.cut) for part in sums)
         total = cut(merged, c_exponent - late.sum_bits, late.cut)
     else:

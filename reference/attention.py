@@ -2,7 +2,7 @@
 
 It follows Composable Kernel's ck_tile pipelines, with each choice of an AttentionRecipe as a plain `if`.
 Only the fields of the problem and of the resolved recipe are read. exp and log are correctly rounded:
-FlashAttention-2's exp2, LSE and merge are held to captures of a GPU instead.
+Hopper's reciprocal and FlashAttention-2's exp2, LSE and merge are held to captures of a GPU instead.
 """
 
 import math
@@ -44,6 +44,11 @@ class Float32:
 
 def log(x):
     return f32(math.log(x)) if x else -INF
+
+
+def held_in(name, x):
+    format = get_format(name)
+    return x if name == "fp32" else float(rounding.decode(rounding.encode(x, format, "nearest_even"), format))
 
 
 def mask_corner(mask, queries, keys):
@@ -116,6 +121,13 @@ class Tensor:
     def _by_head(problem, array):
         return array if problem.layout == "bhsd" else array.transpose(0, 2, 1, 3)
 
+    def multiply(self, factors, format):
+        rows = [
+            [rounding.encode(f32(x.value * float(factors[n])), format, "nearest_even") for x in self.row(n)]
+            for n in range(self.length)
+        ]
+        self.codes, self.format = np.array(rows, int).reshape(self.codes.shape), format
+
     def row(self, position):
         if position >= self.length:
             return [ZERO] * self.codes.shape[1]
@@ -149,8 +161,18 @@ class Row:
         kv_head = head // (problem.heads // problem.kv_heads)
         self.q = Tensor(problem, "q", sequence, head)
         self.k, self.v = (Tensor(problem, name, sequence, kv_head) for name in "kv")
+        if recipe.prescale_q != "none":
+            factor = (
+                f32(self.sigma()) if recipe.prescale_q == "scale" else self.with_log2e(self.sigma(), 1, 1)
+            )
+            self.q.multiply([factor] * self.q.length, self.q.format)
+        for tensor in (self.k, self.v) if recipe.dequantize_kv else ():
+            tensor.multiply(tensor.descales, self.q.format)
+            tensor.per_block, tensor.descales = False, [1] * len(tensor.descales)
         self.lengths = self.q.length, self.k.length
-        self.biased = any(x is not None for x in (problem.bias, problem.alibi, problem.softcap))
+        self.biased = recipe.scale_scores or any(
+            x is not None for x in (problem.bias, problem.alibi, problem.softcap)
+        )
         self.sink = -INF if problem.sink is None else float(problem.sink[head])
         self.p_format = get_format(recipe.p_format) if recipe.p_format else self.v.format
         largest = float(rounding.largest(self.p_format))
@@ -162,22 +184,36 @@ class Row:
         self.q_on_scores = self.q.per_block and recipe.q_block_descale == "scores"
         self.c = self.multiplier()
 
-    def multiplier(self):
+    def sigma(self):
         root = math.sqrt(self.problem.dim)
-        sigma = self.problem.scale or 1 / (f32(root) if self.recipe.default_scale == "float32" else root)
+        return self.problem.scale or 1 / (f32(root) if self.recipe.default_scale == "float32" else root)
+
+    def with_log2e(self, sigma, q, k):
+        mul, order = self.ops.mul, self.recipe.multiplier_order
+        if order == "log2e_last":
+            return mul(mul(mul(q, k), f32(sigma)), f32(LOG2_E))
         c = f32(f32(sigma) * LOG2_E)
-        c = c if self.q_on_scores else self.ops.mul(c, self.q.descale(self.i))
-        return c if self.k.per_block else self.ops.mul(c, self.k.descale(0))
+        return mul(mul(c, q), k) if order == "in_turn" else mul(c, mul(q, k))
+
+    def multiplier(self):
+        q = 1.0 if self.q_on_scores else self.q.descale(self.i)
+        k = 1.0 if self.k.per_block else self.k.descale(0)
+        if self.recipe.prescale_q == "scale_log2e":
+            return self.ops.mul(q, k)
+        return self.with_log2e(1.0 if self.recipe.prescale_q == "scale" else self.sigma(), q, k)
+
+    def instruction(self, *formats, block=None):
+        unit = matrix_units.instruction(self.recipe.target.name, *formats, block=block)
+        return unit._replace(order=self.recipe.k_order) if self.recipe.k_order else unit
 
     def score(self, j):
         problem, ops, c = self.problem, self.ops, self.c
         if not allowed(problem.mask, *self.lengths, self.i, j):
             return -INF
-        unit = matrix_units.instruction(
-            self.recipe.target.name, self.q.format, self.k.format, block=self.q.block
-        )
+        unit = self.instruction(self.q.format, self.k.format, block=self.q.block)
         scales = self.q.block and (self.q.scales_along_dim(self.i), self.k.scales_along_dim(j))
         s = matrix_units.dot(unit, self.q.row(self.i), self.k.row(j), 0.0, scales)
+        s = held_in(self.recipe.score_format, s)
         q_descale = self.q.descale(self.i) if self.q_on_scores else 1.0
         s = ops.mul(s, ops.mul(q_descale, self.k.descale(j) if self.k.per_block else 1.0))
         if problem.softcap is not None:
@@ -208,6 +244,8 @@ class Row:
         if form == "difference":
             return ops.add(ops.mul(ops.add(x, -maximum), c), offset)
         lowered = ops.add(ops.mul(c, maximum), -offset)
+        if self.recipe.fuse_offset:
+            lowered = ops.fma(c, maximum, -offset)
         return ops.fma(c, x, -lowered) if form == "fused" else ops.add(ops.mul(c, x), -lowered)
 
     def joined(self, sums):
@@ -237,6 +275,8 @@ class Row:
 
         if recipe.sum_carry == "per_tile":
             return [rescaled(sums[0], self.joined([added(0.0, terms) for terms in lanes]))]
+        if recipe.sum_carry == "per_lane":
+            return [rescaled(total, added(0.0, terms)) for total, terms in zip(sums, lanes, strict=True)]
         return [
             added(rescaled(total, terms[0] if terms else 0.0), terms[1:])
             for total, terms in zip(sums, lanes, strict=True)
@@ -246,8 +286,8 @@ class Row:
         """Where no instruction takes the scales, each block is summed from zero, scaled twice and added."""
         target, formats = self.recipe.target, (self.p_format, self.v.format)
         if any(unit.scale_block == block and self.v.format.name in unit.formats for unit in target.units):
-            return matrix_units.instruction(target.name, *formats, block=block)
-        plain = matrix_units.instruction(target.name, *formats)
+            return self.instruction(*formats, block=block)
+        plain = self.instruction(*formats)
 
         def step(products, c, scales):
             total = matrix_units.dot(plain, [p.a for p in products], [p.b for p in products])
@@ -255,23 +295,32 @@ class Row:
 
         return matrix_units.Instruction(step, block)
 
-    def next_output(self, out, p, keys):
-        recipe, ops, v = self.recipe, self.ops, self.v
-        block, p_scales = v.block, [ONE] * len(p)
+    def rounded_p(self, p):
+        """The elements, and each one's scale."""
+        recipe = self.recipe
         if recipe.p_scaling == "group":
-            block = recipe.p_group
-            elements, p_scales = p_quantization.quantize_groups(
+            return p_quantization.quantize_groups(
                 p, self.p_format, recipe.p_group, recipe.p_rounding, recipe.p_tiny_scale
             )
-        else:
-            scaled = [ops.mul(x, self.p_factor) for x in p] if recipe.p_scaling == "fixed" else p
-            elements = [p_quantization.element(x, self.p_format, recipe.p_rounding) for x in scaled]
+        scaled = [self.ops.mul(x, self.p_factor) for x in p] if recipe.p_scaling == "fixed" else p
+        return [p_quantization.element(x, self.p_format, recipe.p_rounding) for x in scaled], [ONE] * len(p)
+
+    def as_rounded(self, p):
+        undo = f32(1 / self.p_factor) if self.recipe.p_scaling == "fixed" else 1
+        return [
+            self.ops.round(x.value * scale.value * undo) for x, scale in zip(*self.rounded_p(p), strict=True)
+        ]
+
+    def next_output(self, out, t, p, keys):
+        recipe, ops, v = self.recipe, self.ops, self.v
+        block = recipe.p_group if recipe.p_scaling == "group" else v.block
+        elements, p_scales = self.rounded_p(p)
         on_operand = v.per_block and recipe.v_block_descale == "e8m0"
         block = block or (recipe.p_group if on_operand else None)
         unit = self.second_instruction(block)
         columns, results = zip(*(v.row(j) for j in keys), strict=True), []
-        for column, (values, start) in enumerate(zip(columns, out, strict=True)):
-            v_scales = [ONE] * len(p)
+        for column, (values, old) in enumerate(zip(columns, out, strict=True)):
+            start, v_scales = ops.mul(old, t), [ONE] * len(p)
             if v.block:
                 v_scales = [v.scale_along_keys(j, column) for j in keys]
             elif on_operand:
@@ -283,20 +332,28 @@ class Row:
                 results.append(
                     ops.fma(tile, descale, start) if fused else ops.add(ops.mul(tile, descale), start)
                 )
-            else:
+            elif recipe.pv_sum == "chain":
                 results.append(matrix_units.dot(unit, elements, values, start, scales))
-        return results
+            else:
+                tile = matrix_units.dot(unit, elements, values, 0.0, scales)
+                results.append(ops.fma(old, t, tile) if recipe.pv_sum == "fused" else ops.add(start, tile))
+        return [held_in(recipe.accumulator_format, x) for x in results]
 
     def walk(self, tiles, counted, sink):
         """The online softmax over tiles, each given by its first key. Only `counted` keys take part."""
         recipe, ops, c = self.recipe, self.ops, self.c
         out, m = [0.0] * self.problem.v_dim, -INF
-        sums = [0.0] * (recipe.sum_lanes if recipe.sum_carry == "running" else 1)
+        sums = [0.0] * (recipe.sum_lanes if recipe.sum_carry != "per_tile" else 1)
         if sink > -INF:
             u = ops.div(sink, c)
             if not tiles:
-                return Answer(out, ops.mul(u, c))
-            m, sums[0] = ops.round((ops.mul(u, c) if self.biased else u) * LOG2_E), 2.0**self.offset
+                return Answer(out, sink if recipe.scale_scores else ops.mul(u, c))
+            sink_score = ops.round((ops.mul(u, c) if self.biased else u) * LOG2_E)
+            if recipe.scale_scores:
+                sink_score = ops.mul(sink, f32(LOG2_E))
+            if recipe.sink_joins == "first":
+                m, sums[0] = sink_score, 2.0**self.offset
+        rounded_sums = list(sums)
         for start in tiles if recipe.key_order == "ascending" else reversed(tiles):
             keys = range(start, start + recipe.key_tile)
             scores = [self.score(j) if j in counted else -INF for j in keys]
@@ -307,8 +364,21 @@ class Row:
                 new_m, t = m, 1.0
             p = [self.exp2(self.exponent(recipe.p_exponent, s, new_m, self.offset)) for s in scores]
             m, sums = new_m, self.next_sums(sums, t, p)
-            out = self.next_output([ops.mul(x, t) for x in out], p, keys)
-        return self.finish(out, m, self.joined(sums))
+            if recipe.sum_of != "unrounded":
+                rounded_sums = self.next_sums(rounded_sums, t, self.as_rounded(p))
+            out = self.next_output(out, t, p, keys)
+        total, rounded_total = self.joined(sums), self.joined(rounded_sums)
+        if recipe.sum_of == "both":
+            out = [ops.mul(x, ops.div(total, rounded_total) if rounded_total else 0.0) for x in out]
+        elif recipe.sum_of == "rounded":
+            total = rounded_total
+        if sink > -INF and recipe.sink_joins == "last":
+            old_m, m = m, max(m, sink_score)
+            r, weight = (self.exp2(self.exponent("difference", x, m)) for x in (old_m, sink_score))
+            weight *= 2.0**self.offset
+            total = ops.fma(total, r, weight) if recipe.fuse_row_sum else ops.add(ops.mul(total, r), weight)
+            out = [ops.mul(x, r) for x in out]
+        return self.finish(out, m, total)
 
     def finish(self, out, m, total):
         recipe, ops = self.recipe, self.ops
@@ -339,6 +409,11 @@ class Row:
         for split in range(recipe.splits):
             counted = range(keys)[split * share : (split + 1) * share]
             own = [start for start in tiles if any(j in counted for j in range(start, start + size))]
+            if recipe.split_by == "turns":
+                counted, own = (
+                    range(keys),
+                    [start for start in tiles if start // size % recipe.splits == split],
+                )
             parts.append(self.walk(own, counted, -INF))
         return self.merge(parts)
 
@@ -354,7 +429,10 @@ class Row:
         lse = ops.add(peak, log(total))
         for part in parts:
             weight = ops.round(math.exp(ops.add(part.lse, -lse)))
-            out = [ops.add(ops.mul(weight, x), start) for x, start in zip(part.out, out, strict=True)]
+            out = [
+                ops.add(ops.mul(weight, held_in(self.recipe.split_format, x)), start)
+                for x, start in zip(part.out, out, strict=True)
+            ]
         return Answer(out, lse)
 
 

@@ -163,10 +163,33 @@ def cdna3(products, c, fp8=False):
     sums = [aligned_group(members, "toward_zero") for members in sets]
     products_top = max(top for _, top in sums)
     products_sum = sum(floor(total, products_top - 24) for total, _ in sums)
+    return cdna_accumulate(products_sum, products_top, c, fp8)
+
+
+def cdna_accumulate(products_sum, products_top, c, drops_c):
     top = max(products_top, exponent_in(F32, c))
-    kept_c = 0 if fp8 and exponent_in(F32, c) < top - 25 else floor(fixed(c), top - 24)
+    kept_c = 0 if drops_c and exponent_in(F32, c) < top - 25 else floor(fixed(c), top - 24)
     total = floor(products_sum, top - 32) + kept_c
     return narrow(floor(total, max(lead(total), -126) - 31)) if total else 0.0
+
+
+def cdna4_wide(products, c):
+    return cdna3(products, c) or 0.0
+
+
+def cdna4_narrow(products, c, scales=None):
+    scale = scales[0] if scales else ONE
+    if special := ieee_special([c, scale.value, *(p.value for p in products)], INVALID):
+        return special
+    total, top = 0, -POINT
+    for members in runs(products, 8):
+        moved = [
+            p._replace(value=p.value * scale.value, exponent=p.exponent + scale.exponent) for p in members
+        ]
+        part, own_top = aligned_group(moved, "toward_zero", 13)
+        top = max(top, own_top)
+        total = floor(total, top - 24) + floor(part, top - 24)
+    return cdna_accumulate(total, top, c, drops_c=True) or 0.0
 
 
 def rdna4(products, c, invalid):
@@ -203,12 +226,12 @@ def fma_chain(products, c):
     return c
 
 
-def emulated_block(products, c, scales=None, combined=False):
-    """rocjitsu's stand-in for gfx1250 and, with the scales applied as one, for gfx950."""
+def emulated_block(products, c, scales=None):
+    """rocjitsu's stand-in for gfx1250."""
     total = fma_chain(products, 0.0)
     if scales:
         scale = scales[0]
-        total = f32(total * scale.value) if combined else f32(f32(total * scale.a.value) * scale.b.value)
+        total = f32(f32(total * scale.a.value) * scale.b.value)
     return add(total, c)
 
 
@@ -242,11 +265,13 @@ def _nvidia_instruction(gpu, kind, accumulator, block):
     return _nvidia(32, 13 if gpu == "sm90" else 25, (-133, -21), accumulator)
 
 
-def _amd_instruction(gpu, kind, block):
+def _amd_instruction(gpu, kind, block, bits):
     if kind == "fp32":
         return Instruction(fma_chain, 1, nan_is_known=False)
-    if gpu in ("gfx1250", "gfx950"):
-        return Instruction(partial(emulated_block, combined=gpu == "gfx950"), block or 32, nan_is_known=False)
+    if gpu == "gfx1250":
+        return Instruction(emulated_block, block or 32, nan_is_known=False)
+    if gpu == "gfx950":
+        return Instruction(cdna4_wide, 8) if bits > 8 else Instruction(cdna4_narrow, 16 if bits == 8 else 32)
     if gpu == "gfx908":
         return Instruction(cdna1, 4 if kind == "fp16" else 2, nan_is_known=False)
     if gpu == "gfx90a":
@@ -266,7 +291,7 @@ def instruction(gpu, a_format, b_format, accumulator=F32, block=None):
     """How a GPU multiplies these formats, with a scale per `block` elements if that is given."""
     kind = "narrow" if a_format.bits <= 8 else a_format.name
     if gpu.startswith("gfx"):
-        return _amd_instruction(gpu, kind, block)
+        return _amd_instruction(gpu, kind, block, max(a_format.bits, b_format.bits))
     if block and a_format.name == b_format.name == "e2m1":
         return Instruction(nvidia_fp4, 64)
     return _nvidia_instruction(gpu, kind, accumulator, block)

@@ -68,7 +68,9 @@ def call_flash3(case, problem):
     descales, group = {}, problem.heads // problem.kv_heads
     if problem.descales != "none":
         given = problem.q_descale[:, ::group], problem.k_descale, problem.v_descale
-        descales = {f"{name}_descale": torch.tensor(x, device=DEVICE) for name, x in zip("qkv", given, strict=True)}
+        descales = {
+            f"{name}_descale": torch.tensor(x, device=DEVICE) for name, x in zip("qkv", given, strict=True)
+        }
     tensors = (heads_second(on_gpu(x)) for x in problem.inputs)
     out, lse = flash_attn_func(*tensors, case["scale"], case["causal"], **descales, return_attn_probs=True)
     return heads_second(out), lse
@@ -92,7 +94,10 @@ def call_triton(case, problem):
     from examples.triton_attention import attention
 
     rest = problem.q_descale, problem.k_descale, problem.v_descale, problem.sink
-    tensors = [*map(on_gpu, problem.inputs), *(x if x is None else torch.tensor(x, device=DEVICE) for x in rest)]
+    tensors = [
+        *map(on_gpu, problem.inputs),
+        *(x if x is None else torch.tensor(x, device=DEVICE) for x in rest),
+    ]
     return attention(*tensors, problem.mask)
 
 
@@ -131,5 +136,3 @@ def kernels_of(calls):
         elif "at::native" not in event["name"][:40]:
             launched[-1].append([event["name"].removeprefix("void ")[:100], event["args"]["grid"]])
     return launched
-
-

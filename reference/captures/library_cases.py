@@ -124,6 +124,11 @@ def _attention_case(draw, family, most_work):
         }
         if family in ("flash3_fp8", "triton"):
             case["format"] = "e4m3fn"
+        if family == "flash3":
+            case["format"] = "bf16"
+        if family != "flash" and case["causal"] and case["style"] == "special":
+            # Which rows an Inf or NaN at a hidden key reaches depends on how a kernel packs its rows.
+            case["style"] = "normal"
         if family == "triton":
             case |= {"scale": None, "layout": "bhsd", "sink": draw.one_of(False, True)}
             case["mask"] = draw.one_of("b", "t", "b:100,0", "b:40,3,4") if case["causal"] else None

@@ -1,4 +1,4 @@
-"""Fits Hopper's exp2 and log2 instructions anew, holds the package against them, and captures a sample.
+"""Fits Hopper's exp2, log2 and reciprocal instructions anew, holds the package against them, and captures a sample.
 
     python -m reference.captures.special_functions -o reference/captures
 
@@ -30,8 +30,10 @@ FUNCTIONS = {
         lambda x: elementary("hopper_gradual", x),
     ),
     "lg2": ('asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x))', cuda_math.log2),
-    "rcp": ('asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x))', None),
-    "div": ('asm("div.full.f32 %0, 0f3FA66666, %1;" : "=f"(y) : "f"(x))', None),
+    "rcp": (
+        'asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x))',
+        lambda x: elementary("hopper_reciprocal", x),
+    ),
     "expf": ("y = expf(x)", cuda_math.exp),
     "logf": ("y = logf(x)", cuda_math.log),
 }
@@ -71,11 +73,11 @@ def on_gpu(name, x):
     return values.get()
 
 
-def fit(results, constant, shift):
-    """(c0, c1, c2) for each of 64 intervals, from truncated results in units of 2^−38."""
-    offsets, squares, rows = np.arange(1 << 17), hopper_squares(), []
+def fit(results, constant, shift, intervals=64):
+    """(c0, c1, c2) for each interval, from truncated results as whole numbers."""
+    offsets, squares, rows = np.arange((1 << 23) // intervals), hopper_squares()[:: intervals // 64], []
     inverse = np.linalg.pinv(np.stack([np.ones(offsets.size), offsets, squares], axis=1))
-    for interval in results.reshape(64, -1):
+    for interval in results.reshape(intervals, -1):
         _, c1, c2 = np.rint(inverse @ interval).astype(np.int64).tolist()
         # log2(1) is a special case, and truncation only ever lowers a result.
         highest = int((interval - c1 * offsets - c2 * squares)[1:].max())
@@ -89,6 +91,8 @@ def main():
     folder = parser.parse_args().output
     powers = on_gpu("ex2", (FRACTIONS * 2.0**-23).astype(np.float32))
     logs = on_gpu("lg2", (FRACTIONS + (127 << 23)).view(np.float32))
+    inverses = on_gpu("rcp", (FRACTIONS + (127 << 23)).view(np.float32))
+    print("rcp", fit((inverses * 2.0**39).astype(np.int64), 2023, 13, 128))
     print("exp2", fit(((powers - 1.0) * 2.0**38).astype(np.int64), 6114, 13))
     print("log2", fit((logs * 2.0**38).astype(np.int64), 837, 12))
 
@@ -103,7 +107,8 @@ def main():
         for name, (_, model) in FUNCTIONS.items():
             wrong[f"{name}, 2^24 inputs"] = int(differing(on_gpu(name, x), model(x)).sum())
     digests = {
-        name: hashlib.sha256(table.tobytes()).hexdigest() for name, table in (("ex2", powers), ("lg2", logs))
+        name: hashlib.sha256(table.tobytes()).hexdigest()
+        for name, table in (("ex2", powers), ("lg2", logs), ("rcp", inverses))
     }
     sample = {name: on_gpu(name, scattered(1 << 11)) for name in FUNCTIONS}
     np.savez_compressed(folder / "special_functions.npz", **sample, digests=json.dumps(digests))

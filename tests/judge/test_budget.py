@@ -206,7 +206,7 @@ def test_tables_keep_names_as_text_and_state_the_evidence():
         (gemm([1], [1]), "sm90", {"source": rope([1, 0], 1, 0)}, "before its inputs were quantized"),
         (gemm([1], [1], a_descale=2), "sm90", {"quantize": "row"}, "a problem of real values"),
         (attention(*FLAT, [1, 2], v_descale=2), CK, {"quantize": "bs"}, "a problem of real values"),
-        (attention(*FLAT, [1, 2]), CK, {"quantize": "row"}, "choose from none, pt"),
+        (attention(*FLAT, [1, 2]), CK, {"quantize": "column"}, "choose from none, tensor"),
         (rope([1, 0], 1, 0), "rope-float32", {"quantize": "pt"}, "takes attention or a GEMM"),
     ],
 )

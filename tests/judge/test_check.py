@@ -190,8 +190,7 @@ def test_an_output_may_be_codes_or_float32_but_not_another_format(problem, corre
     assert lp.check(problem, correct.out[0], RECIPE).exact
     with pytest.raises(ValueError, match=r"shape \(1, 128, 4, 64\)"):
         lp.check(problem, correct.out.swapaxes(1, 2), RECIPE)
-    with pytest.raises(TypeError, match=r"give its \.out"):
-        lp.check(problem, correct, RECIPE)
+    assert lp.check(problem, correct, RECIPE).exact
     with pytest.raises(ValueError, match="needs a recipe"):
         lp.check(problem, correct.out, exact=True)
 

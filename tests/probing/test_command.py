@@ -88,7 +88,6 @@ def test_capturing_and_fitting_are_separate_steps(needs, tmp_path, monkeypatch, 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("", "give --backend"),
         ("--backend metal", "unknown back end 'metal'"),
         ("--backend host --arch sm90", "not for sm90"),
         ("--backend host --instructions wgmma", "choose from wmma, wmma-k64"),

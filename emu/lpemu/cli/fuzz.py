@@ -112,7 +112,9 @@ def fuzz(
     backend: Annotated[
         str | None, typer.Option(help="For a shipped kernel: host (default), amd or cuda.")
     ] = None,
-    arch: Annotated[str | None, typer.Option(help="gfx1250 (default), gfx950, gfx942; sm90 on cuda.")] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="gfx1250, gfx950, gfx942, sm90. Default: the GPU's.")
+    ] = None,
     inject: Annotated[str | None, typer.Option(help="Plant this fault in a shipped kernel's source.")] = None,
     kind: Annotated[
         str | None,

@@ -82,7 +82,7 @@ def build(
     """Compile kernels, and report each entry's registers, LDS and spills."""
     from lpemu.kernels import build as builder
     from lpemu.kernels.archs import get_arch
-    from lpemu.kernels.listing import resources
+    from lpemu.kernels.listing import hazard, resources
 
     backend = backend or get_arch(arch).backends[-1]
     names = sources or builder.shipped_sources()
@@ -105,3 +105,5 @@ def build(
         print_table(("source", "entry", "registers", "shared bytes", "spilled bytes"), cuda_rows)
     if output is not None:
         print(printable(f"wrote {len(files)} files to {output}"))
+        if reason := hazard(binaries[0][1]):
+            print(printable(f"Do not run them on a GPU: {reason}."))

@@ -1,5 +1,6 @@
 """`lpemu probe`: capture a GPU's arithmetic, and fit a target file to the capture."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +10,7 @@ from lpemu.cli.terminal import EXIT_CODES, printable
 from lpemu.files.stored import check_destination
 
 if TYPE_CHECKING:
-    from lpemu.probing.capture import Capture
+    from lpemu.probing.capture import Capture, Step
     from lpemu.targets.target_file import Finding
 
 app = typer.Typer()
@@ -29,7 +30,7 @@ def _fit(capture: "Capture", capture_path: Path, output: Path) -> int:
     print(printable(f"{device}, through {device.instructions}, built by {device.compiler}"), flush=True)
     content = fit_capture(capture, output.stem, _report)
     save_target(output, content)
-    unfitted = [finding.subject for finding in content.findings if finding.mismatches]
+    unfitted = [finding.subject for finding in content.findings if not finding.fits]
     print(printable(f"wrote {output}; give that path wherever a target's name goes"))
     if device.backend == "host":
         print("This was a rehearsal on the CPU. It says nothing about any GPU.")
@@ -42,13 +43,35 @@ def _fit(capture: "Capture", capture_path: Path, output: Path) -> int:
     return EXIT_CODES["fail" if unfitted else "pass"]
 
 
+def _take(taken: "Capture", steps: dict[str, "Step"], path: Path) -> tuple["Capture", list[str]]:
+    """The capture, which is saved however this ends, and the subjects that it lacks."""
+    from lpemu.kernels.errors import KernelError
+    from lpemu.probing.capture import save_capture
+
+    empty, failed = taken, []
+    try:
+        for subject, step in steps.items():
+            try:
+                taken = step(taken)
+            except (KernelError, ValueError) as error:
+                failed.append(subject)
+                print(printable(f"{subject} is left out: {error}"), file=sys.stderr, flush=True)
+    finally:
+        if taken is not empty:
+            save_capture(path, taken)
+            print(printable(f"wrote {path}"), flush=True)
+    if taken is empty:
+        raise OSError("every probe kernel failed")
+    return taken, failed
+
+
 @app.command()
 def probe(
     backend: Annotated[
-        str | None, typer.Option(help="amd, cuda, or host for a rehearsal on the CPU.")
+        str | None, typer.Option(help="amd, cuda, or host for a rehearsal on the CPU. Default: the GPU's.")
     ] = None,
     arch: Annotated[
-        str | None, typer.Option(help="gfx1250, gfx950, gfx942 or sm90. Default: the back end's first.")
+        str | None, typer.Option(help="gfx1250, gfx950, gfx942 or sm90. Default: the GPU's.")
     ] = None,
     instructions: Annotated[
         str | None, typer.Option(help="sm90: wgmma or mma.sync. gfx1250: wmma or wmma-k64.")
@@ -76,15 +99,13 @@ def probe(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing capture.")] = False,
 ) -> int:
     """Measure a GPU's matrix unit, exp2 and fp8 conversions. Exits with 1 if no model fits one of them."""
-    from lpemu.probing.capture import load_capture, save_capture
+    from lpemu.probing.capture import load_capture
 
     if fit is not None:
         if backend or arch or instructions or formats or capture or capture_only or stepping:
             raise ValueError("--fit reads a capture that is already made; it takes only --output")
         check_destination(output, fit)
         return _fit(load_capture(fit), fit, output)
-    if backend is None:
-        raise ValueError("give --backend amd, cuda or host to capture, or --fit CAPTURE to fit")
     capture = capture or output.with_suffix(".capture.npz")
     check_destination(capture)
     check_destination(output)
@@ -95,13 +116,12 @@ def probe(
             f"{capture} holds an earlier capture; fit it with --fit, name another, or pass --force"
         )
 
-    from lpemu.kernels.errors import KernelError
     from lpemu.kernels.probe import ProbeKernel
+    from lpemu.kernels.runner import gpu_backend
 
-    try:
-        taken = ProbeKernel(arch, backend).capture(instructions, formats or [], fresh, seed, stepping)
-    except KernelError as error:
-        raise OSError(f"a probe kernel failed: {error}") from None
-    save_capture(capture, taken)
-    print(printable(f"wrote {capture}"), flush=True)
-    return 0 if capture_only else _fit(taken, capture, output)
+    kernel = ProbeKernel(arch, backend or gpu_backend())
+    taken, failed = _take(*kernel.plan(instructions, formats or [], fresh, seed, stepping), capture)
+    code = 0 if capture_only else _fit(taken, capture, output)
+    if failed:
+        raise OSError(f"the capture lacks {'; '.join(failed)}; the rest of it is good")
+    return code

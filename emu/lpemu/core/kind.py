@@ -84,6 +84,8 @@ class Emulation(Generic[P, R]):
     parts: Callable[[P, R], Mapping[str, Evidence]] = lambda problem, recipe: {}
     # Shipped recipes without a name, whose evidence would hold for this one if it had their arithmetic.
     vouchers: Callable[[R], Iterable[Recipe]] = lambda recipe: ()
+    # What the same kernel computes in another build, or on another GPU. An output may follow any of them.
+    variants: Callable[[P, R, Device], Iterable[Recipe]] = lambda problem, recipe, device: ()
     # Recipes that are not named: from a text or a target, and from files by their suffix.
     described: Callable[[str | Target], Recipe | None] = lambda description: None
     readers: Mapping[str, Callable[[str], Recipe]] = field(default_factory=dict)

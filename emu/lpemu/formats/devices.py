@@ -21,6 +21,12 @@ class Device:
     # A torch device, or None for numpy.
     place: Any = None
 
+    @property
+    def processors(self) -> int | None:
+        if self.place is None:
+            return None
+        return int(sys.modules["torch"].cuda.get_device_properties(self.place).multi_processor_count)
+
     def put(self, array: Array) -> Tensor:
         """Booleans and integers stay as they are; every float format becomes float64."""
         is_float = array.dtype.kind not in "bi"

@@ -45,7 +45,8 @@ class Judge:
         self.output = main_output(problem)
         self.format, self.grid = self.output.format, judging.grid(problem, self.recipe)
         self.layout = Layout(self.grid, self.output.shape)
-        errors = judging.errors(problem, device or Device())
+        self._device = device or Device()
+        errors = judging.errors(problem, self._device)
         self.plain = self.anchored = Predictor(errors, self.format)
         self.emulation, self.statement = None, Statement("nearest_even")
         if self.recipe is not None:
@@ -108,8 +109,28 @@ class Judge:
             self.layout.judged(values).astype(np.float64), wide_summary, self.format, self.layout.parts
         )
 
+    @functools.cached_property
+    def _variants(self) -> list["Judge"]:
+        emulation = kind_of(self.problem).emulation
+        recipes = (
+            emulation.variants(self.problem, self.recipe, self._device) if emulation and self.recipe else ()
+        )
+        return [Judge(self.problem, recipe, self._device) for recipe in recipes]
+
     @ieee_mode
     def verdict(self, outputs: Any, exact: bool = False, allow: frozenset[str] = frozenset()) -> Verdict:
+        """Under the recipe; or under a variant of it, if only that gives the output's bits or passes it."""
+        values = self.read(outputs)[0] if self.recipe else None
+        if values is None or not differing(values, self.golden).any():
+            return self._own_verdict(outputs, exact, allow)
+        fitting = next((x for x in self._variants if not differing(values, x.golden).any()), self)
+        verdict = fitting._own_verdict(outputs, exact, allow)
+        if verdict.status == "fail" and verdict.evidence not in _MUST_MATCH and not exact:
+            others = (x._own_verdict(outputs, exact, allow) for x in self._variants)
+            return next((other for other in others if other.ok), verdict)
+        return verdict
+
+    def _own_verdict(self, outputs: Any, exact: bool, allow: frozenset[str]) -> Verdict:
         if exact and self.recipe is None:
             raise ValueError(
                 "an exact comparison needs a recipe: there is no single right output without one"
@@ -145,6 +166,9 @@ class Judge:
     @ieee_mode
     def rejects(self, outputs: Any) -> bool:
         """Whether the output fails its recipe. That is quicker to tell than why."""
+        return self._rejects(outputs) and all(variant._rejects(outputs) for variant in self._variants)
+
+    def _rejects(self, outputs: Any) -> bool:
         assert self.emulation is not None
         values, summary = self.read(outputs)
         if self.emulation.evidence in _MUST_MATCH and differing(values, self.golden).any():
@@ -155,7 +179,7 @@ class Judge:
             and not account_for(self.anchored, observed, self.layout.rows, accepts, ()).ok
         ):
             return True
-        return self.verdict(outputs).status == "fail"
+        return self._own_verdict(outputs, False, frozenset()).status == "fail"
 
     def _by_tests(self, observed: Observed, allow: frozenset[str], different: Array | None) -> dict[str, Any]:
         """With `different`, the bits must match too."""

@@ -69,8 +69,6 @@ def aligned_rule(target: str, format: str = "e4m3fn") -> AlignedSum:
 # CK reports that MI450 floors the 128 products of an instruction to multiples of 2^(e − 13), where e is frexp's
 # exponent of the largest. That e lies up to 2 above the exponent that a rule aligns to, so 11 to 13 bits stay.
 _FLOORING = [AlignedSum(128, bits, "down", "nearest_even", late_c=LateC()) for bits in (14, 13, 12, 11)]
-# gfx950 cuts the products of each set of 8, and adds the sets with more bits.
-_SETS_OF_8 = AlignedSum(16, 13, rounding="nearest_even", late_c=LateC(), groups=2)
 
 
 def coarse_forms(length: int, may_fall: bool = False) -> list[Form]:
@@ -80,7 +78,7 @@ def coarse_forms(length: int, may_fall: bool = False) -> list[Form]:
         *(Accumulator(aligned_rule("sm90"), run) for run in runs),
         *(Accumulator(aligned_rule("sm89"), run) for run in runs[:3]),
         *(Accumulator(aligned_rule(gpu), falling=True) for gpu in ("sm90", "sm89") if may_fall),
-        *map(Accumulator, (_SETS_OF_8, *_FLOORING)),
+        *map(Accumulator, (aligned_rule("gfx950"), *_FLOORING)),
     )
     return [accumulator.form for accumulator in accumulators]
 
@@ -171,7 +169,9 @@ def coarse_statement(statement: Statement, unit: Unit, promote_every: int) -> St
     if not (own or unit.evidence == "assumed"):
         return statement
     # No report has an AMD unit cut its running sum, as Hopper's does.
-    unknown = [*map(Accumulator, (*_FLOORING, _SETS_OF_8)), *near] if unit.evidence == "assumed" else []
+    unknown = (
+        [*map(Accumulator, (*_FLOORING, aligned_rule("gfx950"))), *near] if unit.evidence == "assumed" else []
+    )
     return statement._replace(
         accepts=statement.accepts | (set() if unknown else {"coarse-accumulator"}),
         accumulator=tuple(x.form for x in own),

@@ -19,6 +19,7 @@ from lpemu.base.atomic import replacing
 from lpemu.base.checks import unknown
 from lpemu.kernels.archs import Arch, get_arch
 from lpemu.kernels.errors import BuildError, Unavailable
+from lpemu.kernels.rocm import rocm_files
 from lpemu.native.cache import cache_folder
 from lpemu.native.cpu import cpu_description
 
@@ -30,8 +31,8 @@ _COMPILERS = {
     "host": ("CXX", ("c++", "g++", "clang++"), "a C++17 compiler (Debian: g++)"),
     "amd": (
         "LPEMU_HIPCC",
-        ("clang-22", "hipcc", "/opt/rocm/bin/hipcc", "clang"),
-        "hipcc, or clang 22 with lld (Debian: clang-22 lld-22 llvm-22)",
+        ("amdclang", "hipcc", "clang-22", "clang"),
+        "ROCm, or clang 22 with lld (Debian: clang-22 lld-22 llvm-22)",
     ),
     "cuda": ("LPEMU_NVCC", ("nvcc", "/usr/local/cuda/bin/nvcc"), "nvcc from the CUDA toolkit"),
 }
@@ -63,7 +64,8 @@ def shipped_sources() -> dict[str, Path]:
 def find_compiler(backend: str) -> tuple[str, ...]:
     variable, usual, advice = _COMPILERS[backend]
     chosen = shlex.split(os.environ.get(variable, ""))
-    for name in chosen[:1] or usual:
+    of_rocm = rocm_files("lib/llvm/bin/clang", "llvm/bin/clang") if backend == "amd" else []
+    for name in chosen[:1] or (*of_rocm, *usual):
         if path := shutil.which(name):
             return (path, *chosen[1:])
     if chosen:

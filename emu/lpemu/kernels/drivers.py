@@ -3,12 +3,14 @@
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lpemu.kernels.errors import KernelError, Unavailable
+from lpemu.kernels.rocm import rocm_files
 
 # Bytes on each side of every buffer. A multiple of 256, so that buffers stay aligned.
 GUARD_BYTES = 1024
@@ -84,11 +86,12 @@ _CUDA_STEMS = {
     "DeviceSynchronize": "CtxSynchronize",
 }
 _HIP_ASIC_REVISION = 10012
+_ROOM_FOR_PROPERTIES = 1 << 14
 _RUNTIMES = {
     "amd": (
         "AMD",
         "LPEMU_HIP_RUNTIME",
-        ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"),
+        ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"),
     ),
     "cuda": ("NVIDIA", "LPEMU_CUDA_DRIVER", ("libcuda.so.1",)),
 }
@@ -96,14 +99,14 @@ _RUNTIMES = {
 
 def _open_runtime(backend: str) -> ctypes.CDLL:
     vendor, variable, usual = _RUNTIMES[backend]
-    names = [os.environ[variable]] if os.environ.get(variable) else usual
-    for name in names:
+    of_rocm, reasons = rocm_files("lib/libamdhip64.so*") if backend == "amd" else [], []
+    for name in [os.environ[variable]] if os.environ.get(variable) else (*of_rocm, *usual):
         try:
             return ctypes.CDLL(name)
-        except OSError:
-            continue
+        except OSError as error:
+            reasons.append(f"{name} could not be loaded ({error})")
     raise Unavailable(
-        f"the {backend} back end needs an {vendor} GPU and its runtime, but {names[0]} could not be loaded; "
+        f"the {backend} back end needs an {vendor} GPU and its runtime, but {reasons[0]}; "
         f"{variable} can give its path"
     )
 
@@ -129,6 +132,16 @@ class _Gpu:
         except KernelError as error:
             raise Unavailable(f"the {backend} back end found no usable GPU: {error}") from None
         self.name, self._device = name.value.decode(), device
+
+    def arch(self) -> str:
+        """Of an AMD GPU. The layout of its properties changes between releases, but only one field names it."""
+        properties = ctypes.create_string_buffer(_ROOM_FOR_PROPERTIES)
+        is_recent = hasattr(self._library, "hipGetDevicePropertiesR0600")
+        self._call("GetDeviceProperties" + "R0600" * is_recent, properties, self._device)
+        found = re.search(rb"gfx[0-9a-f]{3,}(-strict)?", properties.raw)
+        if found is None:
+            raise Unavailable(f"the runtime does not say what {self.name} is; give its arch")
+        return found[0].decode()
 
     def stepping(self) -> str:
         if not self._cuda:
@@ -187,6 +200,10 @@ _gpu = functools.cache(_Gpu)
 
 def device_name(backend: str) -> str:
     return "the CPU" if backend == "host" else _gpu(backend).name
+
+
+def device_arch(backend: str) -> str:
+    return _gpu(backend).arch()
 
 
 def device_stepping(backend: str) -> str:

@@ -1,5 +1,6 @@
 """What a GPU compiler made of a kernel: its registers, shared memory and spills, and its instructions."""
 
+import functools
 import re
 import shutil
 import subprocess
@@ -7,8 +8,13 @@ from dataclasses import dataclass
 
 from lpemu.kernels.build import Binary
 from lpemu.kernels.errors import BuildError, Unavailable
+from lpemu.kernels.rocm import rocm_files
 
-_DISASSEMBLERS = ("llvm-objdump-22", "/opt/rocm/llvm/bin/llvm-objdump", "llvm-objdump")
+_DISASSEMBLERS = ("llvm-objdump-22", "llvm-objdump")
+# A gfx1250 kernel must start with a v_nop and one of these (llvm-project pull requests 208467 and 210874). A
+# prefetch whose address is "off" faults (llvm-project issue 217215).
+_FIRST_ACCESS = re.compile(r"global_wb|global_prefetch_b8(?!.*\boff\b)")
+_ENTRY_LENGTH = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,8 @@ def disassemble(binary: Binary) -> dict[str, list[str]]:
     """The instructions of each entry of an AMD code object."""
     if binary.backend != "amd":
         raise ValueError(f"only amd builds can be disassembled, not {binary.backend} builds")
-    tool = next(filter(None, map(shutil.which, _DISASSEMBLERS)), None)
+    of_rocm = rocm_files("lib/llvm/bin/llvm-objdump", "llvm/bin/llvm-objdump")
+    tool = next(filter(None, map(shutil.which, (*of_rocm, *_DISASSEMBLERS))), None)
     if tool is None:
         raise Unavailable("disassembly needs llvm-objdump (Debian: llvm-22)")
     done = subprocess.run([tool, "-d", binary.path], capture_output=True, text=True)
@@ -71,3 +78,24 @@ def disassemble(binary: Binary) -> dict[str, list[str]]:
         entry: re.findall(r"^\t(\w.*?)\s*//", text, re.MULTILINE)
         for entry, text in zip(parts[::2], parts[1::2], strict=True)
     }
+
+
+def starts_safely(code: list[str]) -> bool:
+    start = code[:_ENTRY_LENGTH]
+    return any(line.startswith("v_nop") for line in start) and any(map(_FIRST_ACCESS.match, start))
+
+
+@functools.cache
+def hazard(binary: Binary) -> str:
+    """Why a real GPU must not run this, if it must not.
+
+    A compiler that knows the entry's sequence also has the earlier fix for dual issue after a WMMA.
+    """
+    if (binary.backend, binary.arch.name) != ("amd", "gfx1250"):
+        return ""
+    if all(map(starts_safely, disassemble(binary).values())):
+        return ""
+    return (
+        f"{binary.compiler} leaves out the sequence that a gfx1250 needs at a kernel's entry, so its code is not safe "
+        "on that GPU; build with a ROCm of September 2026 or later, which ROCM_PATH can name"
+    )

@@ -19,7 +19,7 @@ PLANTED: dict[str, dict[str, Edit]] = {
         ),
         "zero-group-nan": Edit("scale_code = larger(scale_code, 1);", ""),
         "sink-dropped": Edit("if (sink) raw_sink", "if (false) raw_sink"),
-        "sink-counted-twice": Edit("    l = 1;", "    l = 2;"),
+        "sink-counted-twice": Edit("fused(l, rescale, weight)", "fused(l, rescale, 2 * weight)"),
         "window-off-by-one": Edit("j > i - behind ||", "j > i - behind + 1 ||"),
         "gqa-head-mapping": Edit("head / (shape.heads / shape.kv_heads)", "head % shape.kv_heads"),
     },

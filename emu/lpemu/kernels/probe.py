@@ -13,12 +13,14 @@ from lpemu.kernels import runner
 from lpemu.kernels.convert import Converter
 from lpemu.kernels.runner import Output
 from lpemu.kernels.shipped import ShippedKernel
-from lpemu.probing.capture import Capture, take_capture
+from lpemu.probing.capture import Capture, Step, capture_steps
 from lpemu.probing.experiment import Experiment, Tiles
 from lpemu.probing.recording import TileDevice
 from lpemu.targets.target_file import Device
 
 _WARPGROUP = 128
+# gfx1250's A0, which the driver calls revision 0, has no unscaled fp8 instruction with k = 128.
+_WITHOUT_DEEP_FP8 = ("0", "A0", "UNKNOWN")
 
 
 class Instructions(NamedTuple):
@@ -94,17 +96,18 @@ class ProbeKernel(ShippedKernel):
     def decode(self, codes: Array, format: Format) -> Array:
         return Converter(self.arch.name, self.backend).decode(codes, format)
 
-    def capture(
+    def plan(
         self,
         instructions: str | None,
         formats: list[str],
         fresh: int,
         seed: int = 0,
         stepping: str | None = None,
-    ) -> Capture:
-        """Probe the instructions whose operands are among `formats`, or all if that is empty."""
-        offered = INSTRUCTIONS[self.arch.name]
-        name = instructions or next(iter(offered))
+    ) -> tuple[Capture, dict[str, Step]]:
+        """An empty capture, and the steps for the instructions whose operands are among `formats`, or for all."""
+        offered, stepping = INSTRUCTIONS[self.arch.name], stepping or runner.device_stepping(self.backend)
+        lacks_deep = self.arch.name == "gfx1250" and stepping.upper() in _WITHOUT_DEEP_FP8
+        name = instructions or ("wmma-k64" if lacks_deep else next(iter(offered)))
         chosen = look_up(f"instructions of {self.arch.name}", name, offered)
         known = {experiment.a_format: experiment.a_format for experiment in self.experiments()}
         wanted = {
@@ -119,10 +122,12 @@ class ProbeKernel(ShippedKernel):
             f"the CPU's model of {self.arch.name}"
             if self.backend == "host"
             else runner.device_name(self.backend),
-            stepping or runner.device_stepping(self.backend),
+            stepping,
             self.binary.compiler,
             self.backend,
             self.arch.name,
             name,
         )
-        return take_capture(device, chosen.target, units, self, (self.arch.e4m3, self.arch.e5m2), fresh, seed)
+        steps = capture_steps(units, self, (self.arch.e4m3, self.arch.e5m2), fresh, seed)
+        self.prepare()
+        return Capture(device, chosen.target), steps

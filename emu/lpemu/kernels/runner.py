@@ -13,9 +13,11 @@ import numpy.typing as npt
 from lpemu.base.checks import whole_number
 from lpemu.formats.arrays import Array
 from lpemu.kernels import drivers
+from lpemu.kernels.archs import ARCHS
 from lpemu.kernels.build import Binary
 from lpemu.kernels.drivers import GUARD_BYTES
-from lpemu.kernels.errors import KernelError
+from lpemu.kernels.errors import KernelError, Unavailable
+from lpemu.kernels.listing import hazard
 from lpemu.kernels.worker import Worker
 
 TIMEOUT_SECONDS = 60.0
@@ -56,6 +58,37 @@ if hasattr(os, "register_at_fork"):
 def device_name(backend: str) -> str:
     """The name of the GPU that launches go to. Raises `Unavailable` if there is none."""
     return worker_for(backend).call(drivers.device_name, backend, timeout=TIMEOUT_SECONDS)
+
+
+def gpu_backend() -> str:
+    """The back end for this machine's GPU."""
+    reasons = []
+    for backend in ("amd", "cuda"):
+        try:
+            device_name(backend)
+        except Unavailable as missing:
+            reasons.append(str(missing))
+        else:
+            return backend
+    raise Unavailable("\n  ".join(["no GPU was found; --backend host rehearses on the CPU", *reasons]))
+
+
+def amd_arch() -> str:
+    arch = worker_for("amd").call(drivers.device_arch, "amd", timeout=TIMEOUT_SECONDS)
+    if arch not in ARCHS:
+        advice = "unset HSA_DISABLE_GFX12_STRICT" if arch.endswith("-strict") else "lp.probe takes any device"
+        raise Unavailable(
+            f"{device_name('amd')} is a {arch}, for which the kernels are not written; {advice}"
+        )
+    return str(arch)
+
+
+def require_safe(binary: Binary) -> None:
+    """Raises `Unavailable` without a GPU, or if the code could harm one."""
+    if not worker_for(binary.backend).running:
+        device_name(binary.backend)
+    if reason := hazard(binary):
+        raise Unavailable(reason)
 
 
 def device_stepping(backend: str) -> str:
@@ -129,6 +162,8 @@ def launch(
         str(binary.path), entry, (x, y, z), whole_number("threads", threads, 1, 1024), sent
     )
     if x * y * z:
+        if binary.backend == "amd":
+            require_safe(binary)
         returned = worker_for(binary.backend).call(drivers.run, binary.backend, request, timeout=timeout)
     else:
         returned = [fenced(argument) for _, argument in buffers]

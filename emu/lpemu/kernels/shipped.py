@@ -37,6 +37,8 @@ class ShippedKernel:
         edits: Sequence[Edit] = (),
         timeout: float = runner.TIMEOUT_SECONDS,
     ) -> None:
+        if arch is None and backend == "amd":
+            arch = runner.amd_arch()
         self.arch, self.backend = get_arch(arch, backend), backend
         self.edits, self.timeout = tuple(edits), checked_timeout(timeout)
 
@@ -73,8 +75,7 @@ class ShippedKernel:
 
     def prepare(self) -> None:
         """Compile, and find the device. Raises `Unavailable` if a compiler or a GPU is missing."""
-        if not runner.worker_for(self.binary.backend).running:
-            runner.device_name(self.backend)
+        runner.require_safe(self.binary)
 
     def output_number(self, format: Format) -> int:
         if format not in self.output_formats:

@@ -21,7 +21,7 @@ def _mixed_unit(fits: dict[Experiment, Fit], experiment: Experiment) -> Unit:
     mirror = fits.get(
         dataclasses.replace(experiment, a_format=experiment.b_format, b_format=experiment.a_format)
     )
-    if own.finding.mismatches or (mirror and mirror.guess == own.guess and not mirror.finding.mismatches):
+    if not own.finding.fits or (mirror and mirror.guess == own.guess and mirror.finding.fits):
         return own.unit
     return dataclasses.replace(
         own.unit, evidence="assumed", source=f"{own.unit.source}, but only as {experiment}"
@@ -49,25 +49,26 @@ def fit_capture(
     fits: dict[Experiment, Fit] = {}
     for recording in capture.recordings:
         # Where the data leaves a parameter open, as fp4 does, a model that serves another format settles it.
-        hints = [fitted.guess for fitted in reversed(fits.values()) if not fitted.finding.mismatches]
+        hints = [fitted.guess for fitted in reversed(fits.values()) if fitted.finding.fits]
         fits[recording.experiment] = fit(recording, str(device), confirmed, hints)
         report(fits[recording.experiment].finding)
-    exp2 = judge_exp2(*capture.exp2)
+    exp2 = [] if capture.exp2 is None else [judge_exp2(*capture.exp2)]
     conversions = [
         judge_conversions(get_format(format), *results) for format, results in capture.conversions.items()
     ]
-    for finding in (exp2, *conversions):
+    for finding in (*exp2, *conversions):
         report(finding)
 
     def backing(finding: Finding) -> tuple[Evidence, str]:
-        return "assumed" if finding.mismatches else confirmed, f"a probe of {device}, {summary(finding)}"
+        return confirmed if finding.fits else "assumed", f"a probe of {device}, {summary(finding)}"
 
-    model: Any = exp2.model
     target = with_units(base, name, f"{device}, through {device.instructions}", _units(fits))
-    target = dataclasses.replace(target, exp2=Exp2(model, *backing(exp2)))
+    for finding in exp2:
+        model: Any = finding.model
+        target = dataclasses.replace(target, exp2=Exp2(model, *backing(finding)))
     if conversions:
         worst = max(conversions, key=lambda finding: finding.mismatches)
         target = dataclasses.replace(
             target, conversions=Conversions(tuple(capture.conversions), *backing(worst))
         )
-    return TargetFile(target, device, (*(fitted.finding for fitted in fits.values()), exp2, *conversions))
+    return TargetFile(target, device, (*(fitted.finding for fitted in fits.values()), *exp2, *conversions))

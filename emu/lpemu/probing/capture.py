@@ -9,8 +9,9 @@ import json
 import os
 import zipfile
 import zlib
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -48,10 +49,14 @@ class Capture:
     device: Device
     # The built-in target that supplies whatever was not probed.
     base: str
-    recordings: tuple[Recording, ...]
+    recordings: tuple[Recording, ...] = ()
     # Inputs and results, [2, n].
-    exp2: Array
+    exp2: Array | None = None
     conversions: dict[str, ConversionResults] = field(default_factory=dict)
+
+
+# Asks the GPU one thing more.
+Step: TypeAlias = Callable[[Capture], Capture]
 
 
 @dataclass(frozen=True)
@@ -70,30 +75,37 @@ class _Header:
     conversions: tuple[str, ...]
 
 
-@ieee_mode
-def take_capture(
-    device: Device,
-    base: str,
+def capture_steps(
     matrix_units: dict[Experiment, TileDevice],
     scalar_unit: ScalarUnit,
     fp8_formats: tuple[Format, ...],
     fresh: int,
     seed: int,
-) -> Capture:
-    recordings = tuple(
-        record(unit, experiment, *batch_counts(fresh), seed) for experiment, unit in matrix_units.items()
-    )
-    x, conversions = exp2_inputs(fresh, seed), {}
-    for format in fp8_formats:
-        subject, values = f"the conversions of {format}", conversion_inputs(format, fresh // 16, seed)
-        conversions[format.name] = ConversionResults(
+) -> dict[str, Step]:
+    """By their subjects. Each stands alone, so one that fails costs nothing but itself."""
+    counts = batch_counts(fresh)
+
+    def with_unit(experiment: Experiment, capture: Capture) -> Capture:
+        recording = record(matrix_units[experiment], experiment, *counts, seed)
+        return replace(capture, recordings=(*capture.recordings, recording))
+
+    def with_exp2(capture: Capture) -> Capture:
+        x = exp2_inputs(fresh, seed)
+        return replace(capture, exp2=np.stack([x, ask_twice("exp2", scalar_unit.exp2, x)]))
+
+    def with_conversions(format: Format, capture: Capture) -> Capture:
+        values = conversion_inputs(format, fresh // 16, seed)
+        results = ConversionResults(
             values,
-            ask_twice(subject, functools.partial(scalar_unit.encode, format=format), values),
-            ask_twice(subject, functools.partial(scalar_unit.decode, format=format), ALL_CODES),
+            ask_twice("encoding", functools.partial(scalar_unit.encode, format=format), values),
+            ask_twice("decoding", functools.partial(scalar_unit.decode, format=format), ALL_CODES),
         )
-    return Capture(
-        device, base, recordings, np.stack([x, ask_twice("exp2", scalar_unit.exp2, x)]), conversions
-    )
+        return replace(capture, conversions=capture.conversions | {format.name: results})
+
+    steps: dict[str, Step] = {str(x): functools.partial(with_unit, x) for x in matrix_units}
+    steps["exp2"] = with_exp2
+    steps |= {f"the conversions of {x}": functools.partial(with_conversions, x) for x in fp8_formats}
+    return {subject: ieee_mode(step) for subject, step in steps.items()}
 
 
 def save_capture(path: str | os.PathLike[str], capture: Capture) -> None:
@@ -102,7 +114,8 @@ def save_capture(path: str | os.PathLike[str], capture: Capture) -> None:
     )
     header = to_plain(_Header(capture.device, capture.base, recordings, tuple(capture.conversions)))
     text = json.dumps({"format": _FORMAT, "version": DESIGN_VERSION} | header)
-    arrays: dict[str, Any] = {"header": np.frombuffer(text.encode(), np.uint8), "exp2": capture.exp2}
+    arrays: dict[str, Any] = {"header": np.frombuffer(text.encode(), np.uint8)}
+    arrays |= {} if capture.exp2 is None else {"exp2": capture.exp2}
     arrays |= {f"results{n}": recording.results for n, recording in enumerate(capture.recordings)}
     for name, results in capture.conversions.items():
         arrays |= {f"{name}_{part}": array for part, array in results._asdict().items()}
@@ -141,9 +154,8 @@ def _read(archive: zipfile.ZipFile) -> Capture:
             _array(archive, f"{name}_codes", np.uint8, len(x)),
             _array(archive, f"{name}_values_of_all_codes", np.float32, len(ALL_CODES)),
         )
-    return Capture(
-        header.device, header.base, tuple(recordings), _array(archive, "exp2", np.float32, 2, -1), conversions
-    )
+    exp2 = _array(archive, "exp2", np.float32, 2, -1) if "exp2.npy" in archive.namelist() else None
+    return Capture(header.device, header.base, tuple(recordings), exp2, conversions)
 
 
 def load_capture(path: str | os.PathLike[str]) -> Capture:

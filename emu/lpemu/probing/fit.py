@@ -38,13 +38,14 @@ class Fit(NamedTuple):
 def summary(finding: Finding) -> str:
     if not finding.mismatches:
         return f"confirmed on {finding.checked:,} fresh inputs, with no mismatch"
-    only_nans = ", only in the bits of NaNs" if finding.nan_mismatches == finding.mismatches else ""
+    if finding.fits:
+        return f"confirmed on {finding.checked:,} fresh inputs, but the bits of its NaNs are unknown"
     error = (
         f"at most 2^{math.ceil(10 * math.log2(finding.largest_error)) / 10}" if finding.largest_error else "0"
     )
     return (
         f"no model fits: the best one misses {finding.mismatches:,} of {finding.checked:,} fresh inputs "
-        f"({100 * finding.mismatches / finding.checked:.3g}%{only_nans}); the device's relative error was {error}"
+        f"({100 * finding.mismatches / finding.checked:.3g}%); the device's relative error was {error}"
     )
 
 
@@ -82,9 +83,10 @@ def _confirm(unit: Unit, recording: Recording) -> tuple[Finding, int | None]:
         tiles, results = recording.tiles(number), recording.results[number]
         modelled = multiply(unit, *operands(experiment, tiles), tiles.c)
         differs = result_bits(experiment, modelled) != result_bits(experiment, results)
-        first_miss = number if differs.any() and not mismatches else first_miss
+        both_nan = np.isnan(modelled) & np.isnan(results)
+        first_miss = number if first_miss is None and (differs & ~both_nan).any() else first_miss
         mismatches += int(differs.sum())
-        nan_mismatches += int((differs & np.isnan(modelled) & np.isnan(results)).sum())
+        nan_mismatches += int((differs & both_nan).sum())
         error = max(error, _largest_error(experiment, tiles, results))
         progress.advance(f"confirming {experiment}", number + 1 - numbers.start, len(numbers))
     checked = recording.results[recording.fitting :].size
@@ -104,10 +106,12 @@ def _fit(
     unit = unit_for(guess, experiment)
     assert unit is not None
     (finding, first_miss), missed = _confirm(unit, recording), int(search.misses(guess).sum())
-    if missed and not finding.mismatches:
-        finding = dataclasses.replace(finding, checked=recording.results.size, mismatches=missed)
+    if missed and finding.fits:
+        finding = dataclasses.replace(
+            finding, checked=recording.results.size, mismatches=finding.mismatches + missed
+        )
     source = f"a probe of {device}, {summary(finding)}"
-    unit = dataclasses.replace(unit, evidence="assumed" if finding.mismatches else evidence, source=source)
+    unit = dataclasses.replace(unit, evidence=evidence if finding.fits else "assumed", source=source)
     return Fit(guess, unit, finding, 0 if missed else first_miss)
 
 
@@ -176,6 +180,6 @@ def probe(
         fitting += confirming
     assert recording is not None
     target = with_units(base_target, name, "fitted by lp.probe", [fitted.unit])
-    if fitted.finding.mismatches:
+    if not fitted.finding.fits:
         raise NoModelFits(target, fitted.finding, recording)
     return target

@@ -47,6 +47,7 @@ class Guess(NamedTuple):
     c_bits: int = 24
     c_drop: int | None = None
     total_bits: int | None = None
+    join_bits: int | None = None
     # Register layouts permute the bits of k. Entry n is the bit of k that counts 2^n in the order of use.
     k_bits: tuple[int, ...] = ()
     widen_to: str | None = None
@@ -75,7 +76,8 @@ def _rule(guess: Guess) -> Rule:
     late, groups = None, guess.groups if guess.family in _LATE else 1
     if guess.family in _LATE:
         merge = guess.family == "merged"
-        late = LateC(guess.late_cut, merge, guess.sum_bits, guess.c_bits, guess.c_drop, guess.total_bits)
+        widths = guess.sum_bits, guess.c_bits, guess.c_drop, guess.total_bits
+        late = LateC(guess.late_cut, merge, *widths, guess.join_bits if merge and groups > 1 else None)
     return AlignedSum(
         guess.step,
         guess.bits,
@@ -154,6 +156,17 @@ class Space:
                 yield Guess(
                     family, step, k_bits=self.rising, partial_k=partial_k, scaling=scaling, nan=self.nans[0]
                 )
+        for step, size in itertools.product((16, 32, 64, 128), (4, 8, 16, 32)):
+            if step > size:
+                yield Guess(
+                    "merged",
+                    step,
+                    13,
+                    groups=step // size,
+                    join_bits=24,
+                    k_bits=self.rising,
+                    nan=self.nans[0],
+                )
         for presum, step in itertools.product((16, 32) if block else (), self.lengths[-3:]):
             yield Guess("aligned", step, 32, presum=presum, k_bits=self.rising, nan=self.nans[0])
 
@@ -208,6 +221,9 @@ class Space:
         if guess.family in _LATE:
             size = guess.step // guess.groups
             moves += self._grouping(guess)
+            if guess.groups == 1 or not guess.join_bits:
+                joined = {"family": "merged", "join_bits": max(guess.c_bits, guess.bits)}
+                moves += [joined | {"groups": guess.groups * n, "step": guess.step * n} for n in (1, 2, 4)]
             moves += [
                 self._with_step(guess, step) | {"groups": step // size}
                 for step in self.lengths
@@ -244,9 +260,10 @@ class Space:
         yield from ("bits", "cut", "result_bits") if aligned else ()
         yield from ("rounding",) if aligned or guess.family == "exact" else ()
         yield from ("c_bits", "late_cut", "sum_bits") if late else ()
+        yield from ("join_bits",) if guess.family == "merged" and guess.groups > 1 else ()
         yield from ("shape", "operands", "order", "step and order")
         yield from ("c_drop", "total_bits") if late else ()
-        yield from ("zeros", "nans")
+        yield "zeros"
         yield from ("limits",) if aligned else ()
 
     def moves(self, guess: Guess, coordinate: str) -> list[Move]:
@@ -256,6 +273,8 @@ class Space:
                 return _each("bits", widths) + [{"bits": bits, "c_bits": bits} for bits in widths]
             case "c_bits" | "sum_bits":
                 return _each(coordinate, _around(getattr(guess, coordinate)))
+            case "join_bits":
+                return _each(coordinate, [None, *_around(guess.join_bits or guess.bits)])
             case "cut" | "late_cut":
                 return _each(coordinate, CUTS) + [{"cut": cut, "late_cut": cut} for cut in CUTS]
             case "rounding":
@@ -303,10 +322,8 @@ class Space:
         yield from ({"family": family} for family in ("fma", "exact", "aligned"))
         yield {"k_bits": self.rising}
         yield {"k_bits": self.rising, "interleaved": not guess.interleaved}
-        optional = (
-            "partial_k result_bits lowest_exponent groups presum products_overflow c_drop total_bits widen_to"
-        )
-        for name in (*optional.split(), "subnormal_operands", "flush_sums", "negative_zero", "operand_nan"):
+        optional = "partial_k result_bits lowest_exponent groups presum products_overflow c_drop total_bits join_bits widen_to"
+        for name in (*optional.split(), "subnormal_operands", "flush_sums", "negative_zero"):
             yield {name: Guess._field_defaults[name]}
         for order in self._reorderings(guess):
             if order < guess.k_bits:

@@ -27,6 +27,7 @@ _FIRST_PARTS = (8, 16, 24)
 _SLACK, _SLACK_IN_DOTS = 1.15, 12
 _COUNTEREXAMPLES = 4
 _BATCHES_FOR_LAST_DESCENT = 6
+_TILES_FOR_NANS = 64
 _FP16_BITS = 0xFFFFE000
 
 
@@ -35,6 +36,7 @@ class _Part(NamedTuple):
     b: Operand
     c: Array
     bits: Array
+    is_nan: Array
 
 
 def result_bits(experiment: Experiment, results: Array) -> Array:
@@ -62,17 +64,19 @@ class Search:
         self._spent = 0
 
     def _part(self, indices: Array | slice) -> _Part:
-        tiles = self._tiles.take(indices)
-        return _Part(*operands(self._experiment, tiles), tiles.c, self._bits[indices])
+        tiles, bits = self._tiles.take(indices), self._bits[indices]
+        return _Part(*operands(self._experiment, tiles), tiles.c, bits, np.isnan(bits.view(np.float32)))
 
     def _unit(self, guess: Guess) -> Unit | None:
         if guess not in self._units:
             self._units[guess] = unit_for(guess, self._experiment)
         return self._units[guess]
 
-    def _differences(self, unit: Unit, part: _Part) -> Array:
+    def _differences(self, unit: Unit, part: _Part, nan_bits: bool = False) -> Array:
         self._spent += len(part.c) * self._experiment.k + _OVERHEAD_PER_TRIAL
-        return np.asarray(result_bits(self._experiment, multiply(unit, part.a, part.b, part.c)) ^ part.bits)
+        modelled = multiply(unit, part.a, part.b, part.c)
+        differences = result_bits(self._experiment, modelled) ^ part.bits
+        return differences if nan_bits else np.where(np.isnan(modelled) & part.is_nan, 0, differences)
 
     def _running_costs(self, guess: Guess) -> Iterator[float]:
         """The cost so far, after each part. A miss costs more, the more bits it spoils."""
@@ -108,11 +112,11 @@ class Search:
     def _tuned(self, guess: Guess) -> Guess:
         """A quick look at what a shape is worth."""
         return self._sweep(
-            guess, ("shape", "order", "step and order", "c_drop", "total_bits", "zeros", "nans", "limits")
+            guess, ("shape", "order", "step and order", "c_drop", "total_bits", "zeros", "limits")
         )
 
     def misses(self, guess: Guess) -> Array:
-        """How many dot products of each tile the model gets wrong."""
+        """How many dot products of each tile the model gets wrong. Any NaN matches any NaN."""
         unit = self._unit(guess)
         assert unit is not None
         return np.asarray(np.count_nonzero(self._differences(unit, self._everything), axis=(1, 2)))
@@ -133,9 +137,11 @@ class Search:
 
     def _beginnings(self) -> list[Guess]:
         starts = sorted(filter(self._unit, self._space.starts()), key=self._cost)
-        leaders: dict[tuple[str, bool, int], Guess] = {}
+        leaders: dict[tuple[str, bool, int, bool], Guess] = {}
         for start in starts:
-            leaders.setdefault((start.family, bool(start.partial_k), start.presum), start)
+            leaders.setdefault(
+                (start.family, bool(start.partial_k), start.presum, bool(start.join_bits)), start
+            )
         return sorted(map(self._tuned, leaders.values()), key=self._cost)
 
     def _simplest(self, guess: Guess) -> Guess:
@@ -152,7 +158,22 @@ class Search:
                 return guess
 
     def run(self, hints: Iterable[Guess] = ()) -> Guess:
-        """The best model found. A hint that matches every tile is taken as it is."""
+        """The best model found. The bits of NaNs are settled last, so that odd ones cannot mislead the search."""
+        guess = self._arithmetic(hints)
+        with_nans = self._part(np.flatnonzero(self._everything.is_nan.any(axis=(1, 2)))[:_TILES_FOR_NANS])
+
+        def wrong_nans(rival: Guess) -> float:
+            unit = self._unit(rival)
+            return (
+                math.inf if unit is None else int(np.count_nonzero(self._differences(unit, with_nans, True)))
+            )
+
+        return min(
+            [guess, *(guess._replace(**move) for move in self._space.moves(guess, "nans"))], key=wrong_nans
+        )
+
+    def _arithmetic(self, hints: Iterable[Guess]) -> Guess:
+        """A hint that matches every tile is taken as it is."""
         for hint in hints:
             if not any(self._running_costs(hint)) and not self.misses(hint).any():
                 return hint

@@ -22,15 +22,15 @@ def _each(unit: Unit, *formats: str) -> tuple[Unit, ...]:
     return tuple(replace(unit, formats=(format,)) for format in formats)
 
 
-def _assumed_units(scaled: Unit, scale_blocks: tuple[int, ...]) -> tuple[Unit, ...]:
-    return (
-        scaled,
-        *_each(scaled, "fp16", "bf16"),
-        *(replace(scaled, partial_k=block, scale_block=block) for block in scale_blocks),
-    )
-
-
-_CHAIN = Unit(_NARROW, FmaChain(), "assumed", _EMULATOR, partial_k=32, scaling="a_then_b")
+_CHAIN = Unit(
+    _NARROW,
+    FmaChain(),
+    "assumed",
+    _EMULATOR,
+    partial_k=32,
+    scaling="a_then_b",
+    scale_formats=("e8m0", "ue4m3", "ue5m3"),
+)
 _CDNA1 = Unit(("fp16",), ExactSum(4), "published", _MMA_SIM, negative_zero=True)
 _CDNA2 = Unit(("fp16",), AdderTree(4), "published", _MMA_SIM, subnormal_operands="positive_zero")
 _FLOAT32 = Unit(("fp32",), FmaChain(), "published", _MMA_SIM)
@@ -41,6 +41,24 @@ _CDNA3_FP8_RULE = replace(
 )
 _CDNA3 = Unit(
     ("fp16",), _CDNA3_RULE, "measured", "AMD's captures of MI300X", negative_zero=True, nan=_INVALID
+)
+
+_CDNA4_MODEL = "AMD's model, which it calibrated on an MI350X"
+_CDNA4_FP8_RULE = AlignedSum(
+    16, 13, rounding="nearest_even", late_c=LateC(c_drop=25, total_bits=31, join_bits=24), groups=2
+)
+_CDNA4_FP4_RULE = replace(_CDNA4_FP8_RULE, step=32, groups=4)
+_CDNA4 = Unit(
+    ("fp16",),
+    _CDNA3_RULE,
+    "measured",
+    f"{_CDNA4_MODEL}, and the few captured rows in its tests",
+    nan=_INVALID,
+)
+# A step is twice as long where both operands have fewer than 8 bits.
+_CDNA4_WITHOUT_ROWS = (
+    Unit(("e2m3", "e3m2", "e2m1"), _CDNA4_FP4_RULE, "published", _CDNA4_MODEL, nan=_INVALID),
+    Unit(_NARROW, _CDNA4_FP8_RULE, "published", _CDNA4_MODEL, nan=_INVALID),
 )
 
 _RDNA3 = Unit(
@@ -70,7 +88,11 @@ _WAVE32_ORDER = (0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15)
 AMD_TARGETS = (
     Target(
         "gfx1250",
-        _assumed_units(replace(_CHAIN, scale_formats=("e8m0", "ue4m3", "ue5m3")), (32, 16)),
+        (
+            _CHAIN,
+            *_each(_CHAIN, "fp16", "bf16"),
+            *(replace(_CHAIN, partial_k=n, scale_block=n) for n in (32, 16)),
+        ),
         _INHERITED_EXP2,
         Conversions(_OCP_FP8, "assumed", "AMD's emulator"),
         "AMD MI450",
@@ -78,8 +100,13 @@ AMD_TARGETS = (
     ),
     Target(
         "gfx950",
-        _assumed_units(replace(_CHAIN, scaling="combined"), (32,)),
-        _INHERITED_EXP2,
+        (
+            replace(_CDNA4, formats=_OCP_FP8, rule=_CDNA4_FP8_RULE),
+            replace(_CDNA4, formats=("e2m3",), rule=_CDNA4_FP4_RULE),
+            *_each(_CDNA4, "fp16", "bf16"),
+            *(replace(unit, scale_block=block) for block in (None, 32) for unit in _CDNA4_WITHOUT_ROWS),
+        ),
+        Exp2("rdna", "published", _CDNA4_MODEL),
         Conversions(_OCP_FP8, "published", "AMD's ISA pseudocode"),
         "AMD CDNA4 (MI350)",
     ),

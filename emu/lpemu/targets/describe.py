@@ -40,6 +40,11 @@ def _aligned(rule: AlignedSum) -> list[str]:
     terms = "terms" if rule.presum == 1 else f"exact sums of {rule.presum}"
     return [
         f"{step}, {terms} cut {_direction(rule.cut)} to {rule.bits} bits",
+        *(
+            [f"groups join in turn, cut to {bits} bits"]
+            if (bits := rule.late_c and rule.late_c.join_bits)
+            else []
+        ),
         *([_late_c(rule.late_c)] if rule.late_c else []),
         *([f"aligned at 2^{rule.lowest_exponent} or above"] if rule.lowest_exponent is not None else []),
         f"rounded {_direction(rule.rounding)}" + (f" to {rule.result_bits} bits" if rule.result_bits else ""),

@@ -27,7 +27,8 @@ def exp2_routine(model: str) -> tuple[Routine, Array]:
     """A model's routine and the table that it reads."""
     if model == "hopper_gradual":
         return Routine("lpemu.targets.routines.exp2", model), exp2_routine("hopper")[1]
-    table = getattr(exp2_tables, f"{model}_table")() if model in ("rdna", "hopper") else np.zeros(1, np.int32)
+    has_table = model in ("rdna", "hopper", "hopper_reciprocal")
+    table = getattr(exp2_tables, f"{model}_table")() if has_table else np.zeros(1, np.int32)
     return Routine("lpemu.targets.routines.exp2", model), table
 
 
@@ -47,7 +48,7 @@ def exp2(x: Any, target: TargetLike = "sm90") -> Array:
 
 
 def elementary(model: str, x: Array) -> Array:
-    """Apply a model of exp2, or the correctly rounded "exp" or "log", in float32."""
+    """Apply a model of exp2 or of the reciprocal, or the correctly rounded "exp" or "log", in float32."""
     routine, table = exp2_routine(model)
     values = np.zeros(round_up(x.size, LANES), np.float32)
     result = values[: x.size].reshape(x.shape)

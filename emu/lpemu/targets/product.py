@@ -52,6 +52,7 @@ class Alignment(NamedTuple):
     c_bits: int
     c_drop: int
     total_bits: int
+    join_bits: int
 
 
 class TensixMode(NamedTuple):
@@ -181,4 +182,5 @@ def _alignment(rule: AlignedSum, exact_in_float32: bool) -> Alignment:
         c_bits=late.c_bits,
         c_drop=late.c_drop or 0,
         total_bits=late.total_bits or 0,
+        join_bits=late.join_bits or 0,
     )

@@ -22,7 +22,7 @@ MOST_BITS = 40
 
 @dataclass(frozen=True)
 class LateC:
-    """How c joins after the products have been summed (CDNA3, RDNA4). E is the products' largest exponent."""
+    """How c joins after the products have been summed (CDNA3, CDNA4, RDNA4). E is the products' largest exponent."""
 
     cut: Cut = "down"
     # Whether the groups' sums are first cut to `bits` below E and added, or meet c one by one.
@@ -35,12 +35,17 @@ class LateC:
     c_drop: int | None = None
     # The total keeps this many bits below its own leading bit before it is rounded.
     total_bits: int | None = None
+    # If set, merged groups join one after another, and each time both sums keep this many bits below the larger
+    # of their exponents (CDNA4).
+    join_bits: int | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, "LateC")
-        for name in ("sum_bits", "c_bits", "c_drop", "total_bits"):
+        for name in ("sum_bits", "c_bits", "c_drop", "total_bits", "join_bits"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), 1, MOST_BITS)
+        if self.join_bits is not None and not self.merge_groups:
+            raise ValueError("join_bits needs merge_groups")
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,11 @@ class Finding:
     # The device's largest error. For a dot product it is a share of |c| + Σ|a·b|, and otherwise of the result.
     largest_error: float = 0.0
 
+    @property
+    def fits(self) -> bool:
+        """Whether nothing differs but, at most, the bits of NaNs."""
+        return self.mismatches == self.nan_mismatches
+
 
 @dataclass(frozen=True)
 class TargetFile:

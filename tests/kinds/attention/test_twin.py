@@ -58,6 +58,7 @@ def hold_against_twin(rng, problem, recipe):
     ("recipe", "format", "descales"),
     [
         *(("ck-gfx1250", "e4m3fn", descales) for descales in ("none", "pt", "ph", "bs", "mixed", "mx")),
+        *(("ck-gfx1250-seeded-sink", "e4m3fn", descales) for descales in ("none", "pt", "bs")),
         *(("ck-gfx950", "e4m3fn", descales) for descales in ("none", "pt", "bs", "mx")),
         *(("ck-gfx942", "e4m3fnuz", descales) for descales in ("none", "pt", "bs")),
         *(
@@ -73,7 +74,7 @@ def hold_against_twin(rng, problem, recipe):
 @given(seed=seeds)
 def test_a_named_recipe_equals_its_twin(recipe, format, descales, seed):
     rng = np.random.default_rng(seed)
-    kv_block = pick(rng, 32, 64) if recipe == "ck-gfx1250" else 128
+    kv_block = pick(rng, 32, 64) if "gfx1250" in recipe else 128
     hold_against_twin(rng, draw_problem(rng, format, descales, kv_block), recipe)
 
 

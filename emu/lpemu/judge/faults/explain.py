@@ -1,5 +1,6 @@
 """Replays the catalogue of faults, and ranks them by how much of an output's error each accounts for."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from lpemu.core.fault import Fault
 from lpemu.core.kind import Exact
 from lpemu.core.outputs import named_outputs, output_values
 from lpemu.core.problem import Problem
+from lpemu.core.recipe import Recipe
 from lpemu.core.recipes import RecipeLike
 from lpemu.core.registry import kind_of
 from lpemu.core.result import Result
@@ -134,7 +136,9 @@ def explain(
     unexplained = seen.residual(correct)
     before = _energy(unexplained)
     if not before.any():
+        notes += _nearer_recipe(seen, replayed, before)
         return Explanation([], verdict, shape, errors, notes)
+    notes += _nearer_recipe(seen, replayed, before)
     fits = sorted(_best_forms(seen, replayed, correct, unexplained), key=lambda fit: fit.left.sum())
     fitting = [fit for fit in fits if _fits(fit, before, sound_noise, verdict)]
     # A fitted gain takes up a part of almost any error, so it is blamed for a part only if that is all that fails.
@@ -162,6 +166,21 @@ def explain(
             "The output is within the limits, but it bears this fault's mark: look into it all the same."
         )
     return Explanation(suspects, verdict, shape, errors, notes)
+
+
+def _nearer_recipe(seen: _Observation, replayed: Recipe, before: Array) -> list[str]:
+    """Of the named recipes for this GPU, the one that the output clearly follows, unless that is the given one."""
+    problem, distances = seen.judge.problem, {replayed.name: before.sum()}
+    for name, named in kind_of(problem).emulated("faults are replayed").recipes.items():
+        if named.target.name == replayed.target.name and name != replayed.name:
+            with contextlib.suppress(ValueError):
+                distances[name] = _energy(seen.residual(emulate(problem, named))).sum()
+    nearest, *others = sorted(distances, key=distances.__getitem__)
+    refuted = [name for name in others if distances[nearest] < (1 - _CLEAR_SHARE) * distances[name]]
+    if not refuted or (seen.judge.recipe and replayed.name not in refuted):
+        return []
+    how = "" if distances[nearest] else " bit for bit"
+    return [f"The output follows the recipe {nearest}{how}, and not {' or '.join(refuted)}."]
 
 
 def _sound_spread(judge: Judge) -> float:

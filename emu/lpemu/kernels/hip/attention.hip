@@ -7,6 +7,8 @@
 //   2. the online softmax, with a row's scores spread over the registers of a few lanes;
 //   3. P is quantized to fp8, with one power-of-two scale for each 32 keys of a row;
 //   4. O = O t + P V on the matrix unit, with P's scales and V's block descales as its E8M0 operands.
+//
+// After the last tile, O is corrected for the rounding of P, the sink joins, and O is divided by the row's sum.
 #include "matrix.h"
 
 constexpr int WAVES = 4, THREADS = WAVES * WAVE;
@@ -118,7 +120,9 @@ DEVICE float natural_log(float x) {
 }
 
 // Quantizes this lane's part of a row of P. With `scaled`, each group's largest value lands in e4m3's top binade.
-DEVICE void quantize_p(const float (&p)[SCORES], bool scaled, u8* codes, u8* scale_codes) {
+// Returns the sum of this lane's weights as they were rounded.
+DEVICE float quantize_p(const float (&p)[SCORES], bool scaled, u8* codes, u8* scale_codes) {
+  float sum = 0;
   UNROLL for (int group = 0; group < GROUPS; ++group) {
     const int first = group * SCORES_PER_GROUP;
     u32 scale_code = E8M0_ONE;
@@ -130,9 +134,14 @@ DEVICE void quantize_p(const float (&p)[SCORES], bool scaled, u8* codes, u8* sca
       scale_code = larger(scale_code, 1);
     }
     if (leads_row()) scale_codes[group] = scale_code;
-    float inverse = divide(1.0f, float_from(scale_code << 23));
-    UNROLL for (int n = first; n < first + SCORES_PER_GROUP; ++n) codes[own_key(n)] = narrow<E4M3>(p[n] * inverse);
+    const float scale = float_from(scale_code << 23), inverse = divide(1.0f, scale);
+    UNROLL for (int n = first; n < first + SCORES_PER_GROUP; ++n) {
+      const u32 code = narrow<E4M3>(p[n] * inverse);
+      codes[own_key(n)] = code;
+      sum = sum + widen<E4M3>(code) * scale;
+    }
   }
+  return sum;
 }
 
 // The pointers from `bias` to `v_descale` may be null. `slopes` are ALiBi's, [sequences, heads].
@@ -184,13 +193,8 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
   const bool causal = shape.masked && shape.left < 0 && shape.right == 0;
   const int diagonal = i + (shape.masked && !shape.bottom_right ? 0 : sequence.keys - sequence.queries);
 
-  // The logit sink is one more column of the softmax, with a value of zero: it only seeds m and the sum l.
-  float m = -infinity(), l = 0, raw_sink = -infinity();
-  if (sink) raw_sink = divide(sink[head], c);
-  if (raw_sink != -infinity()) {
-    m = (biased ? raw_sink * c : raw_sink) * LOG2_E;
-    l = 1;
-  }
+  // The running maximum, and the sums of the weights before and after they are rounded.
+  float m = -infinity(), l = 0, rounded_l = 0;
 
   const Mask mask(shape, sequence);
   const Walk walk(mask, i0);
@@ -242,7 +246,8 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
       l = fused(rescale, l, row_sum(sum));
       m = new_m;
       if (leads_row()) row_factors[wave_id()][own_row()] = rescale;
-      quantize_p(s, scaled_p, p_panel + (wave_row + own_row()) * KEYS, p_scales + (wave_row + own_row()) * GROUPS);
+      sum = quantize_p(s, scaled_p, p_panel + (wave_row + own_row()) * KEYS, p_scales + (wave_row + own_row()) * GROUPS);
+      rounded_l = fused(rescale, rounded_l, row_sum(sum));
     }
     barrier();
 
@@ -266,20 +271,38 @@ KERNEL(attention, THREADS, const u8* q, const u8* k, const u8* v, const float* b
     barrier();
   }
 
+  auto scale_output = [&](float factor) {
+    if (leads_row()) row_factors[wave_id()][own_row()] = factor;
+    wave_barrier();
+    UNROLL for (int part = 0; part < MOST_DIM / TILE; ++part)
+      UNROLL for (int n = 0; n < RUN; ++n) o[part].slot[n] = o[part].slot[n] * row_factors[wave_id()][Accumulator::row(n)];
+    wave_barrier();
+  };
+  if (scaled_p) scale_output(rounded_l == 0 ? 0.0f : divide(l, rounded_l));
+
+  // The logit sink is one more column of the softmax, with a value of zero.
+  float raw_sink = -infinity();
+  if (sink) raw_sink = divide(sink[head], c);
+  if (raw_sink != -infinity()) {
+    const float score = (biased ? raw_sink * c : raw_sink) * LOG2_E, new_m = maximum(m, score), to_logit = biased ? 1.0f : c;
+    const float rescale = hardware_exp2((m - new_m) * to_logit), weight = hardware_exp2((score - new_m) * to_logit);
+    l = fused(l, rescale, weight);
+    m = new_m;
+    scale_output(rescale);
+  }
+
   float normalizer = l == 0 && rows_can_be_empty ? 0.0f : divide(1.0f, l);
   if (v_descale && !shape.v_block) normalizer = normalizer * v_descale[0];
   float row_lse = divide(double(biased ? m : m * c), LOG2_E) + natural_log(l);
   if (walk.tiles <= 0) normalizer = 0, row_lse = raw_sink == -infinity() ? raw_sink : raw_sink * c;
   if (leads_row() && i < sequence.queries) lse[query_rows(false, 1).at(i)] = row_lse;
 
-  if (leads_row()) row_factors[wave_id()][own_row()] = normalizer;
-  wave_barrier();
+  scale_output(normalizer);
   UNROLL for (int part = 0; part < MOST_DIM / TILE; ++part) {
     UNROLL for (int n = 0; n < RUN; ++n) {
       int row = i0 + wave_row + Accumulator::row(n), column = part * TILE + Accumulator::column(n);
       if (row >= sequence.queries || column >= shape.v_dim) continue;
-      float value = o[part].slot[n] * row_factors[wave_id()][Accumulator::row(n)];
-      store_output(out, query_rows(shape.out_bshd, shape.v_dim).at(row) + column, value, shape.out_format);
+      store_output(out, query_rows(shape.out_bshd, shape.v_dim).at(row) + column, o[part].slot[n], shape.out_format);
     }
   }
 }

@@ -77,66 +77,6 @@ static void gather(Fiber* lanes, Operand MatrixCall::*operand, Values& values) {
   }
 }
 
-#if ARCH_GFX942
-
-constexpr u32 NAN_RESULT = 0xFFC00000;
-
-// CDNA3, as Xie et al. (MMA-Sim) and rocjitsu describe it. Every quantity is exact in a double; an exponent e
-// is carried as 2^e, and as 0 where there is none.
-static inline double floor_to(double x, double grid) { return __builtin_floor(x / grid) * grid; }
-static inline double greater(double a, double b) { return a > b ? a : b; }
-
-static inline double exponent_of(double x, double smallest_normal) {
-  return x == 0 ? 0 : greater(leading_bit(x), smallest_normal);
-}
-
-__attribute__((optimize("O3"))) static void accumulate(Fiber* lanes, const Values& a, const Values& b, float (&d)[SIDE][SIDE]) {
-  const MatrixCall& call = call_of(lanes, 0);
-  // fp8 sums its even and its odd products apart.
-  const int sets = ENCODINGS[call.a.element].bits() == 8 ? 2 : 1, step = 8 * sets;
-  const double a_normal = power_of_two(1 - ENCODINGS[call.a.element].bias), b_normal = power_of_two(1 - ENCODINGS[call.b.element].bias);
-  const double NO_EXPONENT = 0x1p-500, negligible_c = sets == 2 ? 0x1p-25 : 0;
-  double a_exponent[32][SIDE], b_exponent[32][SIDE];
-  for (int k = 0; k < call.depth; ++k)
-    for (int i = 0; i < SIDE; ++i) a_exponent[k][i] = exponent_of(a[k][i], a_normal), b_exponent[k][i] = exponent_of(b[k][i], b_normal);
-
-  for (int k0 = 0; k0 < call.depth; k0 += step) {
-    for (int m = 0; m < SIDE; ++m) {
-      double top[2][SIDE], sum[2][SIDE] = {}, non_finite[SIDE] = {};
-      for (int n = 0; n < SIDE; ++n) top[0][n] = top[1][n] = NO_EXPONENT;
-      for (int set = 0; set < sets; ++set) {
-        for (int k = k0 + set; k < k0 + step; k += sets)
-          VECTORIZE for (int n = 0; n < SIDE; ++n) top[set][n] = greater(a_exponent[k][m] * b_exponent[k][n], top[set][n]);
-        double per_unit[SIDE];
-        VECTORIZE for (int n = 0; n < SIDE; ++n) per_unit[n] = 0x1p24 / top[set][n];
-        for (int k = k0 + set; k < k0 + step; k += sets) {
-          VECTORIZE for (int n = 0; n < SIDE; ++n) {
-            double product = double(a[k][m]) * b[k][n];
-            sum[set][n] += __builtin_trunc(product * per_unit[n]);
-            // A product of 2^128 or more counts as an infinity.
-            non_finite[n] += __builtin_fabs(product) < 0x1p128 ? 0 : product * __builtin_inf();
-          }
-        }
-        for (int n = 0; n < SIDE; ++n) sum[set][n] *= top[set][n] * 0x1p-24;
-      }
-      for (int n = 0; n < SIDE; ++n) {
-        double c = d[m][n], c_top = greater(leading_bit(c), 0x1p-126);
-        double product_top = greater(top[0][n], top[1][n]), overall_top = greater(product_top, c_top);
-        double products = floor_to(sum[0][n], product_top * 0x1p-24) + floor_to(sum[1][n], product_top * 0x1p-24);
-        double kept_c = c_top < overall_top * negligible_c ? 0 : floor_to(c, overall_top * 0x1p-24);
-        double total = floor_to(products, overall_top * 0x1p-32) + kept_c;
-        double finite = total == 0 ? 0 : floor_to(total, greater(leading_bit(total), 0x1p-126) * 0x1p-31);
-        double special = non_finite[n] + c;
-        d[m][n] = __builtin_fabs(special) < 0x1p128 ? finite : special;
-      }
-    }
-  }
-}
-
-#else
-
-constexpr u32 NAN_RESULT = 0x7FC00000;
-
 static double scale_of(Fiber* lanes, Operand MatrixCall::*operand, int i, int block) {
   const MatrixCall& first = call_of(lanes, 0);
   if (!first.scale_block) return 1;
@@ -149,6 +89,81 @@ static double scale_of(Fiber* lanes, Operand MatrixCall::*operand, int i, int bl
   if (format == 0) return code == 0xFF ? __builtin_nan("") : power_of_two(int(code) - 127);
   return format == 1 ? decode(UE5M3, code) : decode(FP8, code & 0x7F);
 }
+
+#if !ARCH_GFX1250
+
+constexpr u32 NAN_RESULT = 0xFFC00000;
+
+// CDNA3 and CDNA4, as Xie et al. (MMA-Sim) and rocjitsu describe them. Every quantity is exact in a double; an
+// exponent e is carried as 2^e, and as 0 where there is none.
+static inline double floor_to(double x, double grid) { return __builtin_floor(x / grid) * grid; }
+static inline double greater(double a, double b) { return a > b ? a : b; }
+
+static inline double exponent_of(double x, double smallest_normal) {
+  return x == 0 ? 0 : greater(leading_bit(x), smallest_normal);
+}
+
+__attribute__((optimize("O3"))) static void accumulate(Fiber* lanes, const Values& a, const Values& b, float (&d)[SIDE][SIDE]) {
+  const MatrixCall& call = call_of(lanes, 0);
+  const int bits = greater(ENCODINGS[call.a.element].bits(), ENCODINGS[call.b.element].bits());
+  // A step is some sets of 8 products: its even and its odd ones on gfx942, and runs on gfx950.
+  const int sets = bits > 8 ? 1 : bits == 8 ? 2 : 4, step = 8 * sets;
+#if ARCH_GFX942
+  const int stride = sets, spacing = 1;
+  const double units_per_top = 0x1p24, zero = -0.0;
+#else
+  const int stride = 1, spacing = 8;
+  const double units_per_top = bits > 8 ? 0x1p24 : 0x1p13, zero = 0.0;
+#endif
+  const double a_normal = power_of_two(1 - ENCODINGS[call.a.element].bias), b_normal = power_of_two(1 - ENCODINGS[call.b.element].bias);
+  const double NO_EXPONENT = 0x1p-500, negligible_c = bits <= 8 ? 0x1p-25 : 0;
+
+  for (int k0 = 0; k0 < call.depth; k0 += step) {
+    double a_exponent[32][SIDE], b_exponent[32][SIDE], b_scale[SIDE];
+    for (int k = 0; k < step; ++k)
+      for (int i = 0; i < SIDE; ++i) a_exponent[k][i] = exponent_of(a[k0 + k][i], a_normal), b_exponent[k][i] = exponent_of(b[k0 + k][i], b_normal);
+    for (int n = 0; n < SIDE; ++n) b_scale[n] = scale_of(lanes, &MatrixCall::b, n, k0 / 32);
+    for (int m = 0; m < SIDE; ++m) {
+      double joined_top[SIDE], joined[SIDE] = {}, non_finite[SIDE] = {};
+      for (int n = 0; n < SIDE; ++n) joined_top[n] = NO_EXPONENT;
+      for (int set = 0; set < sets; ++set) {
+        const int first = set * spacing, end = first + 8 * stride;
+        double top[SIDE], sum[SIDE] = {}, per_unit[SIDE];
+        for (int n = 0; n < SIDE; ++n) top[n] = NO_EXPONENT;
+        for (int k = first; k < end; k += stride)
+          VECTORIZE for (int n = 0; n < SIDE; ++n) top[n] = greater(a_exponent[k][m] * b_exponent[k][n], top[n]);
+        VECTORIZE for (int n = 0; n < SIDE; ++n) per_unit[n] = units_per_top / top[n];
+        for (int k = k0 + first; k < k0 + end; k += stride) {
+          VECTORIZE for (int n = 0; n < SIDE; ++n) {
+            double product = double(a[k][m]) * b[k][n];
+            sum[n] += __builtin_trunc(product * per_unit[n]);
+            // A product of 2^128 or more counts as an infinity.
+            non_finite[n] += __builtin_fabs(product) < 0x1p128 ? 0 : product * __builtin_inf();
+          }
+        }
+        VECTORIZE for (int n = 0; n < SIDE; ++n) {
+          joined_top[n] = greater(joined_top[n], top[n]);
+          joined[n] = floor_to(joined[n], joined_top[n] * 0x1p-24) + floor_to(sum[n] / per_unit[n], joined_top[n] * 0x1p-24);
+        }
+      }
+      const double a_scale = scale_of(lanes, &MatrixCall::a, m, k0 / 32);
+      for (int n = 0; n < SIDE; ++n) {
+        double c = d[m][n], c_top = greater(leading_bit(c), 0x1p-126), scale = a_scale * b_scale[n];
+        double overall_top = greater(joined_top[n] * scale, c_top);
+        double kept_c = c_top < overall_top * negligible_c ? 0 : floor_to(c, overall_top * 0x1p-24);
+        double total = floor_to(joined[n] * scale, overall_top * 0x1p-32) + kept_c;
+        float finite = total == 0 ? 0 : floor_to(total, greater(leading_bit(total), 0x1p-126) * 0x1p-31);
+        double special = non_finite[n] + c + 0 * scale;
+        // Adding +0 takes the sign from a result that underflows.
+        d[m][n] = __builtin_fabs(special) < 0x1p128 ? finite + zero : special;
+      }
+    }
+  }
+}
+
+#else
+
+constexpr u32 NAN_RESULT = 0x7FC00000;
 
 // No silicon has been measured. This is the order of rocjitsu: each block is a chain of float32 fused
 // multiply-adds from zero, which is scaled and then added to the accumulator.
@@ -164,11 +179,7 @@ __attribute__((optimize("O3"))) static void accumulate(Fiber* lanes, const Value
     for (int n = 0; n < SIDE; ++n) b_scale[n] = scale_of(lanes, &MatrixCall::b, n, block);
     for (int m = 0; m < SIDE; ++m) {
       double a_scale = scale_of(lanes, &MatrixCall::a, m, block);
-#if ARCH_GFX1250
       for (int n = 0; n < SIDE; ++n) d[m][n] += sum[m][n] * float(a_scale) * float(b_scale[n]);
-#else
-      for (int n = 0; n < SIDE; ++n) d[m][n] += float(sum[m][n] * (a_scale * b_scale[n]));
-#endif
     }
   }
 }

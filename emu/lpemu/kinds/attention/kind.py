@@ -14,7 +14,7 @@ from lpemu.kinds.attention.errors import AttentionErrors
 from lpemu.kinds.attention.grid import attention_grid
 from lpemu.kinds.attention.problem import Attention
 from lpemu.kinds.attention.recipe import ResolvedAttention, migrated
-from lpemu.kinds.attention.recipes import RECIPES
+from lpemu.kinds.attention.recipes import RECIPES, variants
 from lpemu.kinds.attention.shortcuts import statement
 from lpemu.kinds.attention.truth import truth
 
@@ -104,6 +104,7 @@ KIND = Kind(
         stages=_stages,
         space=_space,
         parts=lambda problem, recipe: parts_of(make_plan(problem, recipe)),
+        variants=variants,
         migrated=migrated,
     ),
     faults=_faults,

@@ -21,6 +21,7 @@ from lpemu.targets.record import Evidence
 # fma(c, x, −c⊗m); c⊗x ⊖ c⊗m; (x ⊖ m)⊗c.
 ExponentForm: TypeAlias = Literal["fused", "separate", "difference"]
 PScaling: TypeAlias = Literal["none", "group", "fixed", "offset"]
+SumFormat: TypeAlias = Literal["fp32", "bf16", "fp16"]
 
 LONGEST_TILE = 4096
 
@@ -33,14 +34,26 @@ class AttentionRecipe(Recipe):
     row_tile: int | None = None
     key_tile: int | None = None
     key_order: Literal["ascending", "descending"] = "ascending"
-    # Split-KV: each split takes an equal share of the keys or of the tiles, and a merge adds the sink once.
-    # With 0, FlashAttention-2's rule chooses the count for a GPU with this many `processors`.
+    # Split-KV: the splits take equal shares of the keys or of the tiles, or take turns at the tiles. A merge adds
+    # the sink once. With 0, FlashAttention-2's rule chooses the count for a GPU with this many `processors`.
     splits: int = 1
     processors: int = 132
-    split_by: Literal["keys", "tiles"] = "keys"
+    split_by: Literal["keys", "tiles", "turns"] = "keys"
 
     # The precision in which the default scale, 1/sqrt(dim), is computed.
     default_scale: Literal["float32", "float64"] = "float32"
+    # With q and k for descales, c is ((scale·log2 e)⊗q)⊗k; (scale·log2 e)⊗(q⊗k); or ((q⊗k)⊗scale)⊗log2 e.
+    multiplier_order: Literal["in_turn", "descales_first", "log2e_last"] = "in_turn"
+    # Q is first multiplied by the scale, or by the scale and log2(e), and rounded to its format again.
+    prescale_q: Literal["none", "scale", "scale_log2e"] = "none"
+    # Whether K and V are multiplied by their descales, and rounded to Q's format, before the products.
+    dequantize_kv: bool = False
+    # The order in which each run of len(k_order) values of k reaches the unit, in both products.
+    k_order: tuple[int, ...] = ()
+    # What Q·K is rounded to.
+    score_format: SumFormat = "fp32"
+    # Whether scores are multiplied by c at once, so that m and the sink are in log2 units.
+    scale_scores: bool = False
     # A per-block Q descale joins c and K's multiplies the scores; or their product multiplies the scores.
     q_block_descale: Literal["multiplier", "scores"] = "multiplier"
     # A per-block V descale rides on an E8M0 scale operand; or each tile is summed from zero and then scaled.
@@ -61,9 +74,14 @@ class AttentionRecipe(Recipe):
     # Partial sums are joined between far lanes first, (0 ⊕ 2) ⊕ (1 ⊕ 3), or between neighbours first.
     sum_tree: Literal["far_first", "near_first"] = "far_first"
     # They start from zero and are joined in each tile; or they run on, rescaled, and are joined at the end.
-    sum_carry: Literal["per_tile", "running"] = "per_tile"
+    # With "per_lane" they start from zero, and are added to sums that run on.
+    sum_carry: Literal["per_tile", "running", "per_lane"] = "per_tile"
     # Whether l⊗t is fused with the addition that follows it.
     fuse_row_sum: bool = True
+    # l sums p before or after it is rounded. With "both", O is multiplied by the first sum over the second.
+    sum_of: Literal["unrounded", "rounded", "both"] = "unrounded"
+    # The sink is the first m and l; or it joins after the last tile.
+    sink_joins: Literal["first", "last"] = "first"
 
     # P is rounded as it is; under an E8M0 scale per `p_group` keys; after a multiplication by `p_factor`;
     # or with log2(p_factor) added to its exponent, so that l carries the factor too.
@@ -73,12 +91,22 @@ class AttentionRecipe(Recipe):
     p_tiny_scale: int = 1
     # By default the largest value of P's format or, for "offset", its largest power of two.
     p_factor: float | None = None
+    # Whether an offset joins c·m in one fused operation.
+    fuse_offset: bool = False
     # By default V's format.
     p_format: str | None = None
     p_rounding: KernelRounding | None = None
 
+    # P·V is added to O⊗t by the matrix unit; or it is summed from zero, and added, or fused with O·t.
+    pv_sum: Literal["chain", "promoted", "fused"] = "chain"
+    # What O is rounded to after each tile, and each split's output before the merge.
+    accumulator_format: SumFormat = "fp32"
+    split_format: SumFormat = "fp32"
+
     # With f for V's descale over P's factor: O⊗(1/l ⊗ f); (O ⊗ 1/l)⊗f; (O / l)⊗f.
     finish: Literal["folded", "reciprocal", "division"] = "folded"
+    # Whether 1/l is Hopper's approximate reciprocal, as in Triton and under nvcc's fast math.
+    approximate_reciprocal: bool = False
     out_rounding: KernelRounding | None = None
     # Whether float32 operations outside the matrix unit treat subnormals as zeros.
     flush_subnormals: bool = True
@@ -114,6 +142,10 @@ class AttentionRecipe(Recipe):
                 raise ValueError(f"p_factor must be from 2^-64 to 2^64, not {self.p_factor}")
             if self.p_scaling == "offset" and math.frexp(self.p_factor)[0] != 0.5:
                 raise ValueError(f"p_scaling='offset' needs a power of two as p_factor, not {self.p_factor}")
+        if sorted(self.k_order) != list(range(len(self.k_order))):
+            raise ValueError(
+                f"k_order must hold each of 0 to {len(self.k_order) - 1} once, not {self.k_order}"
+            )
         if self.p_format is not None:
             get_format(self.p_format, "p_format")
 
@@ -133,6 +165,7 @@ class AttentionRecipe(Recipe):
         return {}
 
     def facts(self, problem: Attention) -> dict[str, Any]:
+        is_square = all(sequence.queries.length == sequence.keys.length for sequence in problem.sequences)
         return {
             "format": problem.formats[0].name,
             "bits": problem.formats[0].bits,
@@ -146,9 +179,12 @@ class AttentionRecipe(Recipe):
             "mask": "none" if problem.mask is None else "causal" if problem.mask.is_causal else "window",
             "splits": self.splits,
             "ragged": problem.mode == "group" or bool(problem.q_lengths or problem.kv_lengths),
-            "bottom_right": problem.mask is None
-            or problem.mask.anchor == "bottom_right"
-            or all(sequence.queries.length == sequence.keys.length for sequence in problem.sequences),
+            **{
+                anchor: problem.mask is None or problem.mask.anchor == anchor or is_square
+                for anchor in ("bottom_right", "top_left")
+            },
+            "softcap": problem.softcap is not None,
+            "bias": problem.bias is not None,
             "plain": all(x is None for x in (problem.sink, problem.bias, problem.alibi, problem.softcap)),
         }
 

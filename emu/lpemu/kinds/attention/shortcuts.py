@@ -105,6 +105,16 @@ def forms_for(problem: Attention) -> Iterator[Form]:
         yield from coarse_forms(max(problem.dim, problem.key_columns), may_fall=True)
 
 
+def _shortcuts_of(recipe: ResolvedAttention) -> dict[str, bool]:
+    return {
+        "prescaled-q": recipe.prescale_q != "none",
+        "dequantized-kv": recipe.dequantize_kv,
+        "scores-16-bit": recipe.score_format != "fp32",
+        "accumulator-16-bit": recipe.accumulator_format != "fp32",
+        "splits-16-bit": recipe.split_format != "fp32",
+    }
+
+
 def statement(problem: Attention, recipe: ResolvedAttention) -> Statement:
     format = p_format(problem, recipe)
     underflows = recipe.p_scaling != "group" and format.exponent_bits < 8
@@ -112,6 +122,7 @@ def statement(problem: Attention, recipe: ResolvedAttention) -> Statement:
     statement = Statement(
         rounding=recipe.out_rounding,
         forms=(Form(STATED_P, stated),),
+        accepts=frozenset(name for name, is_taken in _shortcuts_of(recipe).items() if is_taken),
         unsteady=bool(recipe.lazy_rescale),
         marks_empty_rows=recipe.marks_empty_rows,
     )

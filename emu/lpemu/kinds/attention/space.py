@@ -10,6 +10,7 @@ from lpemu.core.space import Change, Sample, Space, every
 from lpemu.formats.arrays import Array
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import to_float32
+from lpemu.formats.record import FP16
 from lpemu.kinds.attention.emulate.plan import is_biased, make_plan
 from lpemu.kinds.attention.emulate.run import run_plan
 from lpemu.kinds.attention.problem import Attention, heads_first
@@ -19,7 +20,7 @@ from lpemu.targets.record import Target
 
 _ROWS = 32
 _WIDE_WORK = 1 << 29
-_KEY_TILES = (64, 128, 32, 256, 16, 48, 80, 96, 112, 144, 160, 176, 192, 512)
+_KEY_TILES = (64, 128, 32, 256, 16, 48, 80, 96, 112, 144, 160, 176, 192, 224, 512)
 _ORDERS = ("ascending", "descending")
 _FORMS = ("fused", "separate", "difference")
 _ROUNDINGS = ("nearest_even", "toward_zero", "nearest_away")
@@ -124,7 +125,7 @@ def moves(problem: Attention, targets: list[Target]) -> list[list[Change]]:
         {"sum_lanes": lanes, "sum_run": run} | rest
         for lanes, run in _SUM_LAYOUTS
         for rest in every(
-            sum_carry=("per_tile", "running"),
+            sum_carry=("per_tile", "running", "per_lane"),
             sum_tree=("far_first", "near_first"),
             fuse_row_sum=(True, False),
         )
@@ -138,6 +139,8 @@ def moves(problem: Attention, targets: list[Target]) -> list[list[Change]]:
             {"lse_formula": "flash", "merge_functions": "cuda", "merge_sums": "flash"},
         )
     ]
+    details += every(multiplier_order=("in_turn", "descales_first", "log2e_last"), scale_scores=(False, True))
+    details += every(pv_sum=("chain", "promoted", "fused")) + every(fuse_offset=(False, True))
     if is_biased(problem):
         details += every(fuse_bias=("neither", "score", "bias"))
     if problem.descales == "bs":
@@ -151,14 +154,30 @@ def moves(problem: Attention, targets: list[Target]) -> list[list[Change]]:
         for split in every(key_tile=_KEY_TILES[:4], key_order=_ORDERS)
         for count in _counts(-(-keys // split["key_tile"]))
     ]
+    splits += [
+        {"key_tile": tile, "key_order": "ascending", "splits": count, "split_by": "turns"}
+        for tile in _KEY_TILES[:2]
+        for count in (2, 4, 8, 16, 32, 64, 128)
+        if count * tile < keys
+    ]
+    halves = ("fp32", "fp16" if FP16 in (problem.formats[0], problem.out_format) else "bf16")
+    shortcuts = [
+        *every(sum_of=("unrounded", "rounded", "both"), sink_joins=("first", "last")),
+        *every(prescale_q=("none", "scale", "scale_log2e")),
+        *every(dequantize_kv=(False, True)),
+        *every(score_format=halves),
+        *every(accumulator_format=halves),
+        *every(split_format=halves),
+    ]
     return [
         walks,
         scalings,
         every(p_rounding=_ROUNDINGS, out_rounding=_ROUNDINGS),
         every(lazy_rescale=(None, 0.0, 4.0, 8.0)),
+        shortcuts,
         every(target=targets),
         every(p_exponent=_FORMS, rescale_exponent=_FORMS, **scales),
-        every(finish=("folded", "reciprocal", "division")),
+        every(finish=("folded", "reciprocal", "division"), approximate_reciprocal=(False, True)),
         details,
         row_sums,
         [

@@ -19,7 +19,8 @@ def suited_to(recipe: RecipeLike) -> dict[str, Any]:
         )
 
     def whole_tiles(field: str) -> int:
-        tiles = [getattr(found, field), *(case.then.get(field) for case in found.cases)]
+        cases = (case for case in found.cases if case.when.get("descales") != "pt")
+        tiles = [getattr(found, field), *(case.then.get(field) for case in cases)]
         return math.lcm(_USUAL_BLOCK, *filter(None, tiles))
 
     on_operand = found.v_block_descale == "e8m0"

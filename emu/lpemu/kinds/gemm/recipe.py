@@ -102,6 +102,8 @@ class GemmRecipe(Recipe):
 
     def facts(self, problem: Gemm) -> dict[str, Any]:
         row_lengths = (problem.a.shape[-1], problem.b.shape[-1], problem.out_shape[-1])
+        # torch folds a batch of inputs into the rows of one product with their shared weight.
+        folded = math.prod(problem.batch) if math.prod(problem.b.shape[:-2]) == 1 else 1
         return {
             "format": problem.formats[0].name,
             "bits": max(format.bits for format in problem.formats),
@@ -111,11 +113,12 @@ class GemmRecipe(Recipe):
             "descale_per_line": all(problem.has_descale_per_line(name) for name in "ab"),
             "layout": problem.layout,
             "alignment": math.gcd(_LONGEST_RUN, *row_lengths),
-            "batch": math.prod(problem.batch),
-            "m": problem.m,
+            "batch": math.prod(problem.batch) // max(folded, 1),
+            "shared_a": math.prod(problem.a.shape[:-2]) < math.prod(problem.batch),
+            "m": problem.m * folded,
             "n": problem.n,
             "k": problem.k,
-            "outputs": problem.m * problem.n,
+            "outputs": problem.m * folded * problem.n,
         }
 
     def defaults(self) -> dict[str, Any]:

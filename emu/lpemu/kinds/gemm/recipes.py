@@ -7,7 +7,7 @@ from typing import Any
 from lpemu.core.recipe import Case
 from lpemu.kinds.gemm.ck.names import ck_kernel, is_ck_name
 from lpemu.kinds.gemm.problem import Gemm
-from lpemu.kinds.gemm.recipe import GemmRecipe
+from lpemu.kinds.gemm.recipe import GemmRecipe, ResolvedGemm
 from lpemu.targets.catalogue import TARGETS, get_target
 from lpemu.targets.record import Target
 from lpemu.targets.rules import TensixPhases
@@ -16,7 +16,7 @@ from lpemu.targets.tenstorrent import configured_target
 # Where cuBLAS runs one of its Hopper kernels without splitting K. With rows that are no multiple of 16 bytes it
 # falls back to older kernels, and it splits a long K over a small output, by a rule that is not public.
 _SURVEYED = {"max_m": 8192, "max_n": 8192, "max_k": 16384}
-_WIDE = {"descales": "none", "min_alignment": 8, **_SURVEYED}
+_WIDE = {"descales": "none", "shared_a": False, "min_alignment": 8, **_SURVEYED}
 _WIDE_UNSPLIT: tuple[dict[str, Any], ...] = ({"max_k": 2560}, {"min_batch": 2}, {"min_outputs": 2048 * 2048})
 _FP8 = {"bits": 8, "out_format": ["fp32", "bf16", "fp16"], "batch": 1, "min_alignment": 16, **_SURVEYED}
 _FP8_UNSPLIT: tuple[dict[str, Any], ...] = ({"max_k": 5120}, {"min_outputs": 1024 * 1024})
@@ -43,7 +43,7 @@ def _cublas_cases(*fp8_descales: dict[str, Any]) -> tuple[Case, ...]:
 _UNBLOCKED = ({"descales": ["none", "tensor"]}, {"descales": "row", "descale_per_line": True})
 _CONFIRMED = (
     "cuBLAS 13.1 through PyTorch 2.11 on an H200, where it does not split K: 16-bit operands with rows of "
-    "multiples of 8 and K ≤ 2560, a batch or M·N ≥ 2^22; fp8 with N and K multiples of 16, and "
+    "multiples of 8 and K ≤ 2560, a batch of both operands or M·N ≥ 2^22; fp8 with N and K multiples of 16, and "
     "K ≤ 5120 or M·N ≥ 2^20; all with M, N ≤ 8192 and K ≤ 16384"
 )
 
@@ -100,8 +100,8 @@ def remade_for(target: Target, recipe: GemmRecipe, problem: Gemm | None) -> Gemm
     """Another target's own version of a recipe whose choices follow from its target. None for any other."""
 
     def is_like(made: GemmRecipe) -> bool:
-        forms = [made] if problem is None else [made, made.resolved(problem)]
-        return any(dataclasses.replace(form, evidence=recipe.evidence) == recipe for form in forms)
+        form = made.resolved(problem) if problem is not None and isinstance(recipe, ResolvedGemm) else made
+        return type(form) is type(recipe) and dataclasses.replace(form, evidence=recipe.evidence) == recipe
 
     if is_like(one_chain(recipe.target)):
         return one_chain(target)

@@ -156,11 +156,18 @@ def _chain(sum_group: Callable[..., Block], tame: bool) -> Callable[..., Block]:
 
             # In units of 2^grid.
             units = full(0, f64, _ROWS)
+            if rule.join_bits:
+                grid = _bounded(rule, load_rows(operands.spare, 0, LANES, _ROWS)) - rule.join_bits
             for group in range(rule.groups):
                 k = first + group * spacing
                 group_top = load_rows(operands.spare, group * _ROWS * LANES, LANES, _ROWS)
                 exponent = _bounded(rule, group_top) if rule.late_c else top
                 part = sum_group(rule, operands, row, k, k + size * stride, stride, group_top, exponent)
+                if rule.join_bits and group:
+                    earlier, grid = grid, maximum(grid, exponent - rule.join_bits)
+                    units = to_whole(
+                        units * wide_power_of_two(maximum(earlier - grid, NO_EXPONENT)), rule.late_cut
+                    )
                 if rule.late_c:
                     shift = maximum(exponent - rule.bits - grid, NO_EXPONENT)
                     part = to_whole(part * wide_power_of_two(shift), rule.late_cut)

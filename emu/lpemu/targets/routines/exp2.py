@@ -1,4 +1,7 @@
-"""The routines of the exp2 models, and of exp and log. Each replaces vectors `start` to `stop` of an array in place."""
+"""The routines of the exp2 models, of Hopper's reciprocal, and of exp and log.
+
+Each replaces vectors `start` to `stop` of an array in place.
+"""
 
 import math
 
@@ -93,6 +96,21 @@ def hopper_gradual(job: Exp2Job, start: int, stop: int) -> None:
         x = load(job.values, place)
         power = _hopper(job, where(x < -126, x * 0.5, x))
         store(job.values, place, power * where(x < -126, power, 1))
+
+
+def hopper_reciprocal(job: Exp2Job, start: int, stop: int) -> None:
+    """`rcp.approx.ftz.f32`"""
+    for place in range(start * LANES, stop * LANES, LANES):
+        x = flushed(load(job.values, place))
+        interval, offset = view(x, i32) >> 16 & 127, view(x, i32) & 0xFFFF
+        # In units of 2^−39. The constant centres the error of the truncation.
+        total = convert(gather(job.table, 0, interval), f64) * 2.0**13 + 2023
+        total += convert(gather(job.table, 128, interval), f64) * convert(offset, f64)
+        total += convert(gather(job.table, 256, interval) * gather(job.table, 384, offset), f64)
+        significand = convert(floor(total * 2.0**-15) * 2.0**-24, f32)
+        # 1/0, 1/Inf and a result too small to be normal all follow from the signed binade.
+        result = flushed(significand / view(view(x, i32) & ~0x7FFFFF, f32))
+        store(job.values, place, view(where(x != x, 0x7FFFFFFF, view(result, i32)), f32))
 
 
 def rounded(job: Exp2Job, start: int, stop: int) -> None:

@@ -4,7 +4,7 @@ import math
 
 from lpemu.formats.lanes import wide_power_of_two
 from lpemu.kinds.attention.budget.job import CONTINUATIONS, FROM_P, FROM_SCORES, Continuation
-from lpemu.kinds.attention.emulate.job import PANELS, TileView
+from lpemu.kinds.attention.emulate.job import PANELS, SUM_UNROUNDED, TileView
 from lpemu.kinds.attention.emulate.load_routine import per_lane
 from lpemu.native.compiler import compiled, record_reader
 from lpemu.native.cpu import LANES
@@ -67,15 +67,15 @@ def _weigh_scores(
 
 @compiled
 def _weigh_p(shown: TileView, job: Continuation, panel: int, rounded: bool) -> tuple[Block, Block, Block]:
-    """The same from the routine's own p and rescale factor. As in the routine, the sum is of unrounded p."""
+    """The same from the routine's own p and rescale factor."""
     work, softmax, total = shown.work, shown.softmax, full(0, f64, 1)
     for key in range(softmax.key_tile):
-        weight = _wide(work.p, panel * softmax.key_tile + key)
-        total += weight
+        weight = unrounded = _wide(work.p, panel * softmax.key_tile + key)
         if rounded:
             weight = _wide(work.rounded_p, panel * shown.pv_depth + key) / softmax.p_factor
             if softmax.p_group:
                 weight *= _wide(work.p_scales, panel * shown.pv_depth // LANES + key // softmax.p_group)
+        total += unrounded if softmax.sum_of == SUM_UNROUNDED else weight
         store(job.weights, key * LANES, weight)
     return total, _wide(work.rescales, panel), _wide(work.shifts, panel)
 

@@ -8,7 +8,7 @@ import numpy as np
 from lpemu.core.kind import Stages
 from lpemu.core.result import Result
 from lpemu.formats.arrays import Array
-from lpemu.kinds.attention.budget.job import CONTINUATIONS, FROM_SCORES, Continuation
+from lpemu.kinds.attention.budget.job import CONTINUATIONS, FROM_P, FROM_ROUNDED_P, FROM_SCORES, Continuation
 from lpemu.kinds.attention.emulate.job import ROWS_AT_ONCE
 from lpemu.kinds.attention.emulate.launch import Observer, launch
 from lpemu.kinds.attention.emulate.plan import LOG2_E, Plan, make_plan
@@ -25,15 +25,20 @@ _OBSERVE = Routine("lpemu.kinds.attention.budget.routine", "observe")
 
 def checkpoints(problem: Attention, recipe: ResolvedAttention, result: Result) -> dict[str, Array | None]:
     plan = make_plan(problem, recipe)
-    values = _padded_values(problem)
-    # The sink is a part with no values. Without splits, the kernel's own sum already holds it.
+    values = _padded_values(plan.problem)
+    # The sink is a part with no values. Where it seeds the kernel's own sum, that already holds it.
+    is_seeded = recipe.splits == 1 and recipe.sink_joins == "first"
     log_total = np.full((CONTINUATIONS, *problem.lse_shape), -np.inf)
     if problem.sink is not None:
-        lacking = slice(None) if recipe.splits > 1 else FROM_SCORES
+        lacking = FROM_SCORES if is_seeded else slice(None)
         log_total[lacking] = problem.sink[:, None].astype(np.float64) * LOG2_E
     out = np.zeros((*log_total.shape, problem.v_dim))
     for split in range(recipe.splits):
         sums, totals, frames = _continue_exactly(plan, split, values)
+        if recipe.sum_of == "both":
+            ratio = np.where(totals[FROM_ROUNDED_P] == 0, 0, totals[FROM_P] / totals[FROM_ROUNDED_P])
+            sums[FROM_ROUNDED_P] *= ratio[..., None]
+            totals[FROM_ROUNDED_P] = totals[FROM_P]
         joined = np.logaddexp2(log_total, frames + np.log2(totals))
         shift = np.where(joined == -np.inf, 0, joined)
         out *= np.exp2(log_total - shift)[..., None]
@@ -70,7 +75,7 @@ def _continue_exactly(plan: Plan, split: int, values: Array) -> tuple[Array, Arr
         return Continuation(
             row_count=plan.rows.multiplier.size,
             multipliers=plan.rows.multiplier,
-            first_sums=plan.rows.first_sum,
+            first_sums=plan.rows.first_sum * (plan.recipe.sink_joins == "first"),
             values=values,
             key_extent=values.shape[2],
             sums=sums,

@@ -120,7 +120,10 @@ def _flags(command: str) -> dict[str, str]:
         for n, word in enumerate(words)
         if "=" not in word and re.search(r"tile_example|fmha|\$\{?EXE", word)
     ]
-    start = programs[0] + 1 if programs else 0
+    first_flag = next((n for n, word in enumerate(words) if _FLAG.fullmatch(word)), 0)
+    start = (
+        programs[0] + 1 if programs else 0 if any(x[:1] == "-" for x in words[:first_flag]) else first_flag
+    )
     if programs and "bwd" in words[programs[0]].rpartition("/")[2]:
         raise ValueError(
             f"{words[programs[0]]} is the backward pass; lpemu takes tile_example_fmha_fwd's flags"
@@ -132,6 +135,12 @@ def _flags(command: str) -> dict[str, str]:
                 f"CK's flags are written -name=value, with no spaces inside, and {word!r} is not"
             )
         flags[match[1]] = match[2]
+    if (static := flags.pop("squant", None)) is not None:
+        # Before -qscale, -squant=1 asked for descales per tensor, and so did "auto" for fp8.
+        is_fp8 = flags.get("prec", "").startswith("fp8")
+        flags.setdefault(
+            "qscale", "pt" if (is_fp8 if static == "auto" else _value("squant", static, bool)) else "n"
+        )
     return flags
 
 
@@ -139,7 +148,7 @@ def _value(name: str, text: str, hint: Any) -> Any:
     try:
         if hint == Lengths:
             return tuple(int(part) for part in (text or "-1").rstrip(",").split(","))
-        return _BOOLEANS[text.lower()] if hint is bool else hint(text)
+        return _BOOLEANS[text.lower()] if hint is bool else hint(text.rstrip(",") if hint is int else text)
     except (ValueError, KeyError):
         raise ValueError(f"CK's -{name} must be {_WANTED[hint]}, not {text!r}") from None
 

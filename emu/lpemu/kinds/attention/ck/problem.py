@@ -125,7 +125,7 @@ def _lengths(flags: CkFlags, engine: Mersenne) -> dict[str, Any]:
     keys = [q if k < 0 else k for q, k in zip(queries, (*flags.s_k, *flags.s_k[-1:] * batch), strict=False)]
     for name, lengths in (("-s", queries), ("-s_k", keys)):
         for length in lengths:
-            whole_number(name, length, 0 if flags.mode else 1, LONGEST_SEQUENCE)
+            whole_number(name, length, 0 if flags.mode or name == "-s_k" else 1, LONGEST_SEQUENCE)
     if not flags.mode:
         return {"batch": batch, "queries": queries[0], "keys": keys[0]}
     listed, missing = len(queries), batch - len(queries)

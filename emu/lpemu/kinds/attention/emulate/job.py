@@ -22,6 +22,10 @@ BIAS_FUSIONS = ("neither", "score", "bias")
 FUSE_NEITHER, FUSE_SCORE, FUSE_BIAS = range(len(BIAS_FUSIONS))
 FINISHES = ("folded", "reciprocal", "division")
 FOLDED, RECIPROCAL, DIVISION = range(len(FINISHES))
+SUMMED = ("unrounded", "rounded", "both")
+SUM_UNROUNDED, SUM_ROUNDED, SUM_BOTH = range(len(SUMMED))
+PV_SUMS = ("chain", "promoted", "fused")
+PV_CHAIN, PV_PROMOTED, PV_FUSED = range(len(PV_SUMS))
 
 
 class Chunk(NamedTuple):
@@ -63,6 +67,7 @@ class Rows(NamedTuple):
     to_logit: F32s
     # Multiplies K's block descale.
     score_descale: F32s
+    # The sink as a maximum and a sum.
     first_max: F32s
     first_sum: F32s
     # For rows that visit no tile.
@@ -79,6 +84,8 @@ class Positions(NamedTuple):
 
 
 class Scoring(NamedTuple):
+    rounds_scores: bool
+    score_codec: Codec
     biased: bool
     # [batch, KV heads, blocks]. `kv_blocks` counts them for K's descale and for V's.
     scales_scores: bool
@@ -111,8 +118,12 @@ class Softmax(NamedTuple):
     sum_lanes: int
     sum_run: int
     near_first: bool
+    # Whether each lane keeps a sum of its own to the end, and whether a tile's terms join that one by one.
     running_sums: bool
+    chained_sums: bool
     fuse_row_sum: bool
+    sum_of: int
+    late_sink: bool
     p_codec: Codec
     p_rounding: int
     p_saturates: bool
@@ -121,7 +132,11 @@ class Softmax(NamedTuple):
     p_tiny_scale: int
     p_factor: float
     p_offset: float
+    fuse_offset: bool
     finish: int
+    # A routine like exp2's, or 0 for a correctly rounded division.
+    reciprocal_address: int
+    reciprocal_table: I32s
 
 
 class Values(NamedTuple):
@@ -131,6 +146,9 @@ class Values(NamedTuple):
     blocks_restart: bool
     per_tile: bool
     fuse_descale: bool
+    pv_sum: int
+    rounds_accumulator: bool
+    accumulator_codec: Codec
 
 
 class Workspace(NamedTuple):
@@ -156,6 +174,9 @@ class Workspace(NamedTuple):
     shifts: F32s
     rescales: F32s
     partial_sums: F32s
+    # The partial sums of the rounded P, and one panel's terms of them.
+    rounded_sums: F32s
+    rounded_terms: F32s
     tile_sums: F32s
     accumulator: F32s
     tile_accumulator: F32s

@@ -12,10 +12,11 @@ from lpemu.formats.arrays import Array
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.codec import ROUNDINGS, codec_for
 from lpemu.formats.convert import decode
+from lpemu.formats.record import get_format
 from lpemu.kinds.attention.emulate import job
 from lpemu.kinds.attention.emulate.job import ROWS_AT_ONCE, AttentionJob, Chunk, Workspace
 from lpemu.kinds.attention.emulate.merge import flash_lse
-from lpemu.kinds.attention.emulate.plan import LOG2_E, Plan, is_biased, p_factor, p_format
+from lpemu.kinds.attention.emulate.plan import LOG2_E, Plan, in_log2_units, p_factor, p_format
 from lpemu.kinds.attention.emulate.walk import Run
 from lpemu.kinds.attention.problem import heads_first
 from lpemu.native.arguments import pack
@@ -158,7 +159,9 @@ def _scoring(plan: Plan) -> job.Scoring:
             stride // 4 * (extent > 1) for stride, extent in zip(bias.strides, bias.shape, strict=True)
         ]
     return job.Scoring(
-        biased=is_biased(problem),
+        rounds_scores=plan.recipe.score_format != "fp32",
+        score_codec=codec_for(get_format(plan.recipe.score_format)),
+        biased=in_log2_units(problem, plan.recipe),
         scales_scores=k_descale is not None,
         k_descale=_UNUSED if k_descale is None else np.ascontiguousarray(k_descale),
         kv_block=problem.kv_block,
@@ -179,6 +182,12 @@ def _softmax(plan: Plan) -> job.Softmax:
     problem, recipe = plan.problem, plan.recipe
     model: str = exp2_of(recipe.target).model
     exp2, table = exp2_routine("hopper_gradual" if model == "hopper" and recipe.exp2_subnormals else model)
+    reciprocal_address, reciprocal_table = 0, table
+    if recipe.approximate_reciprocal:
+        if model != "hopper":
+            raise ValueError(f"approximate_reciprocal is Hopper's, and {recipe} runs on {recipe.target}")
+        reciprocal, reciprocal_table = exp2_routine("hopper_reciprocal")
+        reciprocal_address = reciprocal.address
     format, factor = p_format(problem, recipe), p_factor(problem, recipe)
     return job.Softmax(
         key_tile=recipe.key_tile,
@@ -193,8 +202,11 @@ def _softmax(plan: Plan) -> job.Softmax:
         sum_lanes=recipe.sum_lanes,
         sum_run=recipe.sum_run,
         near_first=recipe.sum_tree == "near_first",
-        running_sums=recipe.sum_carry == "running",
+        running_sums=recipe.sum_carry != "per_tile",
+        chained_sums=recipe.sum_carry == "running",
         fuse_row_sum=recipe.fuse_row_sum,
+        sum_of=job.SUMMED.index(recipe.sum_of),
+        late_sink=recipe.sink_joins == "last",
         p_codec=codec_for(format),
         p_rounding=ROUNDINGS.index(recipe.p_rounding),
         p_saturates=format.bits <= 8,
@@ -202,7 +214,10 @@ def _softmax(plan: Plan) -> job.Softmax:
         p_tiny_scale=recipe.p_tiny_scale,
         p_factor=factor if recipe.p_scaling == "fixed" else 1,
         p_offset=math.frexp(factor)[1] - 1 if recipe.p_scaling == "offset" else 0,
+        fuse_offset=recipe.fuse_offset,
         finish=job.FINISHES.index(recipe.finish),
+        reciprocal_address=reciprocal_address,
+        reciprocal_table=reciprocal_table,
     )
 
 
@@ -213,7 +228,15 @@ def _values(plan: Plan) -> job.Values:
     scale_block = recipe.p_group if per_block or isinstance(problem.v, Quantized) else 0
     if per_tile:
         scale_block = round_up(recipe.key_tile, plan.units.pv.depth)
-    return job.Values(scale_block, per_block, per_tile, recipe.fuse_v_descale)
+    return job.Values(
+        scale_block=scale_block,
+        blocks_restart=per_block,
+        per_tile=per_tile,
+        fuse_descale=recipe.fuse_v_descale,
+        pv_sum=job.PV_SUMS.index(recipe.pv_sum),
+        rounds_accumulator=recipe.accumulator_format != "fp32",
+        accumulator_codec=codec_for(get_format(recipe.accumulator_format)),
+    )
 
 
 def _workspace(key_tile: int, qk_depth: int, pv_depth: int, v_rows: int, separate: bool) -> Workspace:
@@ -235,6 +258,8 @@ def _workspace(key_tile: int, qk_depth: int, pv_depth: int, v_rows: int, separat
         shifts=ROWS_AT_ONCE,
         rescales=ROWS_AT_ONCE,
         partial_sums=ROWS_AT_ONCE * 32,
+        rounded_sums=ROWS_AT_ONCE * 32,
+        rounded_terms=LANES * key_tile,
         tile_sums=LANES * 32,
         accumulator=ROWS_AT_ONCE * v_rows,
         tile_accumulator=ROWS_AT_ONCE * v_rows,

@@ -2,10 +2,12 @@
 
 import math
 
-from lpemu.formats.lanes import power_of_two
+from lpemu.formats.codec import NEAREST_EVEN
+from lpemu.formats.lanes import rounded
+from lpemu.kinds.attention.emulate.finish_routine import finish, scale_output
 from lpemu.kinds.attention.emulate.job import (
-    DIVISION,
-    FOLDED,
+    PV_CHAIN,
+    PV_FUSED,
     ROWS_AT_ONCE,
     AttentionJob,
     Chunk,
@@ -13,18 +15,15 @@ from lpemu.kinds.attention.emulate.job import (
     TileView,
 )
 from lpemu.kinds.attention.emulate.load_routine import load_keys, load_queries, load_values, per_lane
-from lpemu.kinds.attention.emulate.softmax_routine import joined_sum, settle, softmax_step
+from lpemu.kinds.attention.emulate.softmax_routine import settle, softmax_step
 from lpemu.kinds.attention.emulate.walk import Run
 from lpemu.native.compiler import call_routine, compiled, record_reader
 from lpemu.native.cpu import LANES
 from lpemu.native.simd import (
     Pointer,
-    convert,
     f32,
-    f64,
     fma,
     full,
-    i32,
     i64,
     load,
     pointer_to,
@@ -32,7 +31,6 @@ from lpemu.native.simd import (
     where,
 )
 from lpemu.targets.product import Product
-from lpemu.targets.routines.elementary import LOG2_E, log
 
 _read_chunk, _read_run = record_reader(Chunk), record_reader(Run)
 _CHUNK_WORDS, _RUN_WORDS = len(Chunk._fields), len(Run._fields)
@@ -72,16 +70,17 @@ def _first_product(job: AttentionJob, panels: int) -> None:
 @compiled
 def _second_product(job: AttentionJob, panels: int) -> None:
     work, softmax = job.work, job.softmax
-    for panel in range(panels):
-        rescale = load(work.rescales, panel * LANES)
-        for column in range(panel * job.v_rows, (panel + 1) * job.v_rows):
-            old = settle(softmax, load(work.accumulator, column * LANES))
-            store(work.accumulator, column * LANES, settle(softmax, old * rescale))
+    is_fused = job.values.pv_sum == PV_FUSED and not job.values.per_tile
+    for panel in range(0 if is_fused else panels):
+        scale_output(job, panel, load(work.rescales, panel * LANES))
     sums, value_scales = work.accumulator, work.value_scales
+    is_apart = job.values.per_tile or job.values.pv_sum != PV_CHAIN
+    if is_apart:
+        sums = work.tile_accumulator
+        _clear(sums, panels * job.v_rows)
     if job.values.per_tile:
         # The tile's descale is the first of V's scales. The unit gets those after it, which stay 1.
-        sums, value_scales = work.tile_accumulator, pointer_to(work.value_scales, job.v_rows, f32)
-        _clear(sums, panels * job.v_rows)
+        value_scales = pointer_to(work.value_scales, job.v_rows, f32)
     product = Product(
         unit=job.pv_unit,
         row_count=job.v_rows,
@@ -101,55 +100,35 @@ def _second_product(job: AttentionJob, panels: int) -> None:
         scratch=work.unit_scratch,
     )
     call_routine(job.pv_unit.address, product, 0, panels)
-    if job.values.per_tile:
-        descale = work.value_scales[0]
-        for place in range(0, panels * job.v_rows * LANES, LANES):
+    descale = full(work.value_scales[0] if job.values.per_tile else 1, f32, 1)
+    for panel in range(panels if is_apart else 0):
+        rescale = load(work.rescales, panel * LANES)
+        for place in range(panel * job.v_rows * LANES, (panel + 1) * job.v_rows * LANES, LANES):
             old, new = load(work.accumulator, place), settle(softmax, load(work.tile_accumulator, place))
-            total = (
-                fma(new, descale, old) if job.values.fuse_descale else old + settle(softmax, new * descale)
-            )
+            if is_fused:
+                total = fma(old, rescale, new)
+            elif job.values.fuse_descale:
+                total = fma(new, descale, old)
+            else:
+                total = old + settle(softmax, new * descale)
             store(work.accumulator, place, settle(softmax, total))
+    for place in range(0, panels * job.v_rows * LANES if job.values.rounds_accumulator else 0, LANES):
+        narrow = rounded(load(work.accumulator, place), job.values.accumulator_codec, NEAREST_EVEN, False)
+        store(work.accumulator, place, narrow)
 
 
 @compiled
 def _start(job: AttentionJob, panels: int) -> None:
-    work = job.work
+    work, lanes, is_late = job.work, job.softmax.sum_lanes, job.softmax.late_sink
     _clear(work.accumulator, panels * job.v_rows)
-    _clear(work.partial_sums, panels * job.softmax.sum_lanes)
+    _clear(work.partial_sums, panels * lanes)
+    _clear(work.rounded_sums, panels * lanes)
     for panel in range(panels):
-        store(work.maxima, panel * LANES, per_lane(job.rows.first_max, work.lane_rows, panel))
-        first_sum = per_lane(job.rows.first_sum, work.lane_rows, panel)
-        store(work.partial_sums, panel * job.softmax.sum_lanes * LANES, first_sum)
-
-
-@compiled
-def _finish(job: AttentionJob, panel: int, visited: bool) -> None:
-    """Normalise a panel's accumulator in place, leaving LSE in `maxima`, m in `shifts` and l in `rescales`."""
-    work, softmax = job.work, job.softmax
-    partial = pointer_to(work.partial_sums, panel * softmax.sum_lanes * LANES, f32)
-    total = joined_sum(softmax, partial) if softmax.running_sums else load(partial, 0)
-    empty = (total == 0) & (softmax.guards_empty_rows or not visited)
-    reciprocal = where(empty, 0, settle(softmax, 1 / total))
-    factor = per_lane(job.rows.final_factor, work.lane_rows, panel)
-    for place in range(panel * job.v_rows * LANES, (panel + 1) * job.v_rows * LANES, LANES):
-        out = settle(softmax, load(work.accumulator, place))
-        if softmax.finish == FOLDED:
-            out = out * settle(softmax, reciprocal * factor)
-        else:
-            out = where(empty, out * 0, out / total) if softmax.finish == DIVISION else out * reciprocal
-            out = settle(softmax, out) * factor
-        store(work.accumulator, place, where(out != out, math.nan, settle(softmax, out)))
-
-    peak = settle(
-        softmax, load(work.maxima, panel * LANES) * per_lane(job.rows.multiplier, work.lane_rows, panel)
-    )
-    without_offset = settle(softmax, total * power_of_two(full(-softmax.p_offset, i32, 1)))
-    store(work.shifts, panel * LANES, load(work.maxima, panel * LANES))
-    store(work.rescales, panel * LANES, without_offset)
-    # CK's constant is a double, so this division and addition are too.
-    lse = settle(softmax, convert(convert(peak, f64) / LOG2_E + convert(log(without_offset), f64), f32))
-    lse = where(visited, lse, per_lane(job.rows.empty_lse, work.lane_rows, panel))
-    store(work.maxima, panel * LANES, where(lse != lse, math.nan, lse))
+        first_max = per_lane(job.rows.first_max, work.lane_rows, panel)
+        store(work.maxima, panel * LANES, where(is_late, -math.inf, first_max))
+        first_sum = where(is_late, 0, per_lane(job.rows.first_sum, work.lane_rows, panel))
+        store(work.partial_sums, panel * lanes * LANES, first_sum)
+        store(work.rounded_sums, panel * lanes * LANES, first_sum)
 
 
 @compiled
@@ -211,7 +190,7 @@ def _attend(job: AttentionJob, chunk: Chunk, kv_head: int, first_head: int, lane
             number += 1
     if not job.observer:
         for panel in range(panels):
-            _finish(job, panel, tile_count > 0)
+            finish(job, panel, tile_count > 0)
         _store_rows(job, lane_count)
 
 

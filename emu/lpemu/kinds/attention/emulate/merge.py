@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from lpemu.formats.arrays import Array
+from lpemu.formats.convert import cast, to_float32
 from lpemu.formats.fma import fma
 from lpemu.kinds.attention.emulate import cuda_math
-from lpemu.kinds.attention.emulate.plan import Plan, is_biased
+from lpemu.kinds.attention.emulate.plan import Plan, in_log2_units
 from lpemu.kinds.attention.problem import heads_first
 from lpemu.targets.exp2 import elementary
 
@@ -23,7 +24,8 @@ _FUNCTIONS: dict[str, tuple[Callable[[Array], Array], ...]] = {
 def flash_lse(plan: Plan, maxima: Array, sums: Array) -> Array:
     """fma(m, scale, log2(l) ⊗ ln 2). A row without any weight keeps −Inf, where the library writes +Inf."""
     problem = plan.problem
-    plain = problem.descales in ("none", "mx") and not is_biased(problem)
+    plain = problem.descales in ("none", "mx") and not in_log2_units(problem, plan.recipe)
+    plain &= plan.recipe.prescale_q == "none"
     scale = problem.softmax_scale if plain else plan.rows.multiplier * cuda_math.LN_2
     lse = fma(maxima, scale, cuda_math.log2(sums) * cuda_math.LN_2)
     return np.where(sums == 0, np.float32(-np.inf), np.where(np.isnan(lse), _NAN, lse))
@@ -53,5 +55,7 @@ def merge(plan: Plan, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
     for out, part in parts:
         weight = np.where(lse == -np.inf, np.float32(0), exp(part - lse))
         weight = heads_first(weight[..., None], problem.out_layout)
+        if plan.recipe.split_format != "fp32":
+            out = to_float32(cast(out, plan.recipe.split_format))
         merged = fma(weight, out, merged) if is_flash else merged + weight * out
     return np.where(np.isnan(merged), _NAN, merged), np.where(np.isnan(lse), _NAN, lse)

@@ -1,21 +1,26 @@
 """Everything about an emulation that is decided before the loop: the stages that a fault may replace."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from lpemu.formats.arrays import Array
+from lpemu.formats.blocks import Quantized
+from lpemu.formats.convert import cast, to_float32
 from lpemu.formats.record import E8M0, Format, get_format
 from lpemu.kinds.attention.alibi import alibi_centres, alibi_sign
 from lpemu.kinds.attention.emulate.job import Positions, Rows
 from lpemu.kinds.attention.emulate.units import Units, choose_units
 from lpemu.kinds.attention.emulate.walk import Walk, walk
 from lpemu.kinds.attention.mask import visible
-from lpemu.kinds.attention.problem import Attention
+from lpemu.kinds.attention.problem import Attention, heads_first
 from lpemu.kinds.attention.recipe import ResolvedAttention
 
 LOG2_E = 1.4426950408889634
+_ONE = np.float32(1)
 _FLOAT32_MIN_NORMAL = np.float32(2.0**-126)
 
 
@@ -33,8 +38,12 @@ class Plan:
 
 
 def is_biased(problem: Attention) -> bool:
-    """Whether scores become logits before the maximum is taken. Otherwise c is applied in the exponent."""
     return not (problem.bias is None and problem.alibi is None and problem.softcap is None)
+
+
+def in_log2_units(problem: Attention, recipe: ResolvedAttention) -> bool:
+    """Whether scores become logits before the maximum is taken. Otherwise c is applied in the exponent."""
+    return recipe.scale_scores or is_biased(problem)
 
 
 def p_format(problem: Attention, recipe: ResolvedAttention) -> Format:
@@ -51,12 +60,44 @@ def p_factor(problem: Attention, recipe: ResolvedAttention) -> float:
     )
 
 
-def base_multiplier(problem: Attention, recipe: ResolvedAttention) -> np.float32:
-    """scale·log2(e), before any descale."""
-    scale = np.float32(problem.softmax_scale)
+def _scale(problem: Attention, recipe: ResolvedAttention) -> np.float32:
     if problem.scale is None and recipe.default_scale == "float32":
-        scale = np.float32(1) / np.sqrt(np.float32(problem.dim))
-    return np.float32(float(scale) * LOG2_E)
+        return np.float32(np.float32(1) / np.sqrt(np.float32(problem.dim)))
+    return np.float32(problem.softmax_scale)
+
+
+def _multiplier(scale: np.float32, recipe: ResolvedAttention, q: Any = _ONE, k: Any = _ONE) -> Any:
+    if recipe.multiplier_order == "log2e_last":
+        return q * k * scale * np.float32(LOG2_E)
+    plain = np.float32(float(scale) * LOG2_E)
+    return plain * q * k if recipe.multiplier_order == "in_turn" else plain * (q * k)
+
+
+def base_multiplier(problem: Attention, recipe: ResolvedAttention, q: Any = _ONE, k: Any = _ONE) -> Any:
+    """c, with these descales. What a prescaled Q already holds is left out."""
+    if recipe.prescale_q == "scale_log2e":
+        return q * k
+    return _multiplier(_ONE if recipe.prescale_q == "scale" else _scale(problem, recipe), recipe, q, k)
+
+
+def _as_multiplied(problem: Attention, recipe: ResolvedAttention) -> Attention:
+    """With the operands that reach the matrix unit."""
+    if recipe.prescale_q == "none" and not recipe.dequantize_kv:
+        return problem
+    if isinstance(problem.q, Quantized):
+        raise ValueError(f"{recipe} has prescale_q or dequantize_kv, which take no MX inputs")
+    format, fields = problem.formats[0], dict[str, Any]()
+    if recipe.prescale_q != "none":
+        scale = _scale(problem, recipe)
+        factor = scale if recipe.prescale_q == "scale" else _multiplier(scale, recipe)
+        fields["q"] = cast(to_float32(problem.q) * factor, format)
+    for name in "kv" if recipe.dequantize_kv else "":
+        values = to_float32(getattr(problem, name)).copy()
+        for number, (batch, _, keys) in enumerate(problem.sequences):
+            descales = problem.descale_along(name, number)[..., None]
+            heads_first(values, problem.layout)[batch, :, keys.slice] *= descales
+        fields |= {name: cast(values, format), f"{name}_descale": None}
+    return dataclasses.replace(problem, **fields)
 
 
 def times_log2_e(x: Array) -> Array:
@@ -64,6 +105,7 @@ def times_log2_e(x: Array) -> Array:
 
 
 def make_plan(problem: Attention, recipe: ResolvedAttention) -> Plan:
+    problem = _as_multiplied(problem, recipe)
     _check_descales(problem, recipe)
     units = choose_units(problem, recipe, p_format(problem, recipe))
     rows = _rows(problem, recipe)
@@ -112,20 +154,21 @@ def _rows(problem: Attention, recipe: ResolvedAttention) -> Rows:
 
     rows = Rows(*np.ones((len(Rows._fields), *problem.lse_shape), np.float32))
     group, factor = problem.heads // problem.kv_heads, np.float32(p_factor(problem, recipe))
-    rows.multiplier[...] = base_multiplier(problem, recipe)
+    q_factor, k_factor = np.ones((2, *problem.lse_shape), np.float32)
     for index, (batch, queries, _) in enumerate(problem.sequences):
         place = (batch, slice(None), queries.slice)
         if problem.q_descale is not None:
             on_scores = recipe.q_block_descale == "scores" and problem.q_descale.ndim == 3
-            (rows.score_descale if on_scores else rows.multiplier)[place] *= problem.descale_along("q", index)
+            (rows.score_descale if on_scores else q_factor)[place] *= problem.descale_along("q", index)
         for descale, destination in (
-            (problem.k_descale, rows.multiplier),
+            (problem.k_descale, k_factor),
             (problem.v_descale, rows.final_factor),
         ):
             if descale is not None and descale.ndim < 3:
                 destination[place] *= descale if descale.ndim == 0 else descale[index].repeat(group)[:, None]
         if problem.alibi is not None:
             rows.alibi_slope[place] = alibi_sign(problem.mask) * times_log2_e(problem.alibi[index, :, None])
+    rows.multiplier[...] = base_multiplier(problem, recipe, q_factor, k_factor)
     if not (rows.multiplier.min() >= _FLOAT32_MIN_NORMAL and rows.multiplier.max() < math.inf):
         raise ValueError(
             f"scale × q_descale × k_descale ranges from {rows.multiplier.min()} to {rows.multiplier.max()}; "
@@ -140,8 +183,11 @@ def _rows(problem: Attention, recipe: ResolvedAttention) -> Rows:
         in_score_units = settle(problem.sink[:, None] / rows.multiplier)
         rows.empty_lse[...] = settle(in_score_units * rows.multiplier)
         rows.first_max[...] = times_log2_e(rows.empty_lse if is_biased(problem) else in_score_units)
+        if recipe.scale_scores:
+            rows.empty_lse[...] = problem.sink[:, None]
+            rows.first_max[...] = problem.sink[:, None] * np.float32(LOG2_E)
         rows.first_sum[...] = (in_score_units > -np.inf) * (factor if recipe.p_scaling == "offset" else 1)
-    if is_biased(problem):
+    if in_log2_units(problem, recipe):
         rows.to_logit[...] = rows.multiplier
         if problem.softcap is not None:
             rows.to_logit[...] *= np.float32(1 / LOG2_E)

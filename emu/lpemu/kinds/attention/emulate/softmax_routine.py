@@ -2,12 +2,16 @@
 
 import math
 
+from lpemu.formats.codec import NEAREST_EVEN
 from lpemu.formats.lanes import EXPONENT_FIELD, SMALLEST_NORMAL, flushed, rounded
 from lpemu.kinds.attention.emulate.job import (
     FUSE_BIAS,
     FUSE_SCORE,
     FUSED,
     SEPARATE,
+    SUM_BOTH,
+    SUM_ROUNDED,
+    SUM_UNROUNDED,
     AttentionJob,
     Softmax,
     Tile,
@@ -86,6 +90,10 @@ def _to_logits(job: AttentionJob, tile: Tile, panel: int, scores: Pointer) -> No
 def _finish_scores(job: AttentionJob, tile: Tile, panel: int, scores: Pointer) -> Block:
     """Apply descales, biases and the mask. Returns the largest score; like the GPU's max, it skips NaN."""
     work, positions, keys = job.work, job.positions, job.softmax.key_tile
+    if job.scoring.rounds_scores:
+        for key in range(keys):
+            score = rounded(load(scores, key * LANES), job.scoring.score_codec, NEAREST_EVEN, False)
+            store(scores, key * LANES, score)
     if job.scoring.scales_scores:
         row_descale = per_lane(job.rows.score_descale, work.lane_rows, panel)
         for key in range(keys):
@@ -112,11 +120,12 @@ def _finish_scores(job: AttentionJob, tile: Tile, panel: int, scores: Pointer) -
 
 
 @compiled
-def _exponent(form: int, x: Block, multiplier: Block, peak: Block, offset: float) -> Block:
+def _exponent(form: int, x: Block, multiplier: Block, peak: Block, shift: Block, offset: float) -> Block:
+    """`shift` is c·peak less the offset."""
     if form == FUSED:
-        return fma(multiplier, x, -(multiplier * peak - offset))
+        return fma(multiplier, x, -shift)
     if form == SEPARATE:
-        return multiplier * x - (multiplier * peak - offset)
+        return multiplier * x - shift
     return (x - peak) * multiplier + offset
 
 
@@ -138,7 +147,7 @@ def joined_sum(softmax: Softmax, partial: Pointer) -> Block:
 
 
 @compiled
-def _rescaled_plus(softmax: Softmax, total: Block, rescale: Block, term: Block) -> Block:
+def rescaled_plus(softmax: Softmax, total: Block, rescale: Block, term: Block) -> Block:
     if softmax.fuse_row_sum:
         return settle(softmax, fma(total, rescale, term))
     return settle(softmax, total * rescale) + term
@@ -146,20 +155,21 @@ def _rescaled_plus(softmax: Softmax, total: Block, rescale: Block, term: Block) 
 
 @compiled
 def _add_to_sums(softmax: Softmax, p: Pointer, rescale: Block, running: Pointer, fresh: Pointer) -> None:
-    """The row sum takes p before it is rounded."""
     for lane in range(softmax.sum_lanes):
         first = lane * softmax.sum_run
         total = load(p, first * LANES) if first < softmax.key_tile else full(0, f32, 1)
-        if softmax.running_sums:
-            total = _rescaled_plus(softmax, load(running, lane * LANES), rescale, total)
+        if softmax.chained_sums:
+            total = rescaled_plus(softmax, load(running, lane * LANES), rescale, total)
         start = first
         while start < softmax.key_tile:
             for key in range(max(start, first + 1), min(start + softmax.sum_run, softmax.key_tile)):
                 total += load(p, key * LANES)
             start += softmax.sum_lanes * softmax.sum_run
+        if softmax.running_sums and not softmax.chained_sums:
+            total = rescaled_plus(softmax, load(running, lane * LANES), rescale, total)
         store(running if softmax.running_sums else fresh, lane * LANES, total)
     if not softmax.running_sums:
-        store(running, 0, _rescaled_plus(softmax, load(running, 0), rescale, joined_sum(softmax, fresh)))
+        store(running, 0, rescaled_plus(softmax, load(running, 0), rescale, joined_sum(softmax, fresh)))
 
 
 @compiled
@@ -193,6 +203,15 @@ def _round_p(softmax: Softmax, p: Pointer, rounded_p: Pointer, scales: Pointer) 
 
 
 @compiled
+def _weights_as_rounded(softmax: Softmax, rounded_p: Pointer, scales: Pointer, terms: Pointer) -> None:
+    group = softmax.p_group if softmax.p_group else softmax.key_tile
+    for index in range(softmax.key_tile // group):
+        scale = load(scales, index * LANES) if softmax.p_group else 1 / full(softmax.p_factor, f32, 1)
+        for key in range(index * group, (index + 1) * group):
+            store(terms, key * LANES, settle(softmax, load(rounded_p, key * LANES) * scale))
+
+
+@compiled
 def softmax_step(job: AttentionJob, tile: Tile, panel: int) -> None:
     """Turn a panel's scores into rounded P, and update its maximum, its sum and its factor t."""
     work, softmax = job.work, job.softmax
@@ -202,22 +221,32 @@ def softmax_step(job: AttentionJob, tile: Tile, panel: int) -> None:
 
     old_peak = load(work.maxima, panel * LANES)
     peak = maximum(_finish_scores(job, tile, panel, scores), old_peak)
-    drop = _exponent(softmax.rescale_exponent, old_peak, multiplier, _guarded(softmax, peak), 0)
+    guarded = _guarded(softmax, peak)
+    drop = _exponent(softmax.rescale_exponent, old_peak, multiplier, guarded, multiplier * guarded, 0)
     if softmax.lazy:
         rescales = drop < -softmax.lazy_threshold
         peak, drop = where(rescales, peak, old_peak), where(rescales, drop, 0)
     store(work.maxima, panel * LANES, peak)
     store(work.rescales, panel * LANES, drop)
     peak = _guarded(softmax, peak)
-    store(work.shifts, panel * LANES, multiplier * peak - softmax.p_offset)
+    shift = multiplier * peak - softmax.p_offset
+    if softmax.fuse_offset:
+        shift = fma(multiplier, peak, full(-softmax.p_offset, f32, 1))
+    store(work.shifts, panel * LANES, shift)
 
     for key in range(softmax.key_tile):
         score = load(scores, key * LANES)
-        store(p, key * LANES, _exponent(softmax.p_exponent, score, multiplier, peak, softmax.p_offset))
+        store(p, key * LANES, _exponent(softmax.p_exponent, score, multiplier, peak, shift, softmax.p_offset))
     call_routine(softmax.exp2_address, Exp2Job(p, softmax.exp2_table), 0, softmax.key_tile)
     call_routine(softmax.exp2_address, Exp2Job(work.rescales, softmax.exp2_table), panel, panel + 1)
 
-    running = pointer_to(work.partial_sums, panel * softmax.sum_lanes * LANES, f32)
-    _add_to_sums(softmax, p, load(work.rescales, panel * LANES), running, work.tile_sums)
+    first_sum, rescale = panel * softmax.sum_lanes * LANES, load(work.rescales, panel * LANES)
+    if softmax.sum_of != SUM_ROUNDED:
+        _add_to_sums(softmax, p, rescale, pointer_to(work.partial_sums, first_sum, f32), work.tile_sums)
     rounded_p = pointer_to(work.rounded_p, panel * job.pv_depth * LANES, f32)
-    _round_p(softmax, p, rounded_p, pointer_to(work.p_scales, panel * job.pv_depth, f32))
+    scales = pointer_to(work.p_scales, panel * job.pv_depth, f32)
+    _round_p(softmax, p, rounded_p, scales)
+    if softmax.sum_of != SUM_UNROUNDED:
+        _weights_as_rounded(softmax, rounded_p, scales, work.rounded_terms)
+        sums = work.rounded_sums if softmax.sum_of == SUM_BOTH else work.partial_sums
+        _add_to_sums(softmax, work.rounded_terms, rescale, pointer_to(sums, first_sum, f32), work.tile_sums)

@@ -19,6 +19,21 @@ class Units(NamedTuple):
 
 
 def choose_units(problem: Attention, recipe: ResolvedAttention, p_format: Format) -> Units:
+    units = _instructions(problem, recipe, p_format)
+    return Units(*(_reordered(unit, recipe.k_order) for unit in units)) if recipe.k_order else units
+
+
+@functools.lru_cache(maxsize=64)
+def _reordered(unit: Unit, k_order: tuple[int, ...]) -> Unit:
+    def taken(order: tuple[int, ...], turn: int) -> int:
+        return turn - turn % len(order) + order[turn % len(order)]
+
+    own = unit.order or (0,)
+    turns = range(math.lcm(len(own), len(k_order)))
+    return dataclasses.replace(unit, order=tuple(taken(k_order, taken(own, turn)) for turn in turns))
+
+
+def _instructions(problem: Attention, recipe: ResolvedAttention, p_format: Format) -> Units:
     q_format, k_format, v_format = problem.formats
     target, block = recipe.target, recipe.p_group
     if FP32 in problem.formats and "fp32" not in target.formats:

@@ -53,13 +53,18 @@ def walk(
     share = -(-keys // recipe.splits)
     share = max(1, share if recipe.split_by == "keys" else tile * -(-share // tile))
     first_key, end_key = min(split * share, keys), min(split * share + share, keys)
+    step = tile
+    if recipe.split_by == "turns":
+        first_key, end_key, step = 0, keys, tile * recipe.splits
     runs = []
     for low, tiles in ((0, prefix_count), (start, count - prefix_count)):
         high = low + tiles * tile
-        if recipe.splits > 1:
+        if recipe.split_by == "turns":
+            low += (split * tile - low) % step
+        elif recipe.splits > 1:
             low, high = max(low, first_key // tile * tile), min(high, end_key if end_key > first_key else 0)
         if low < high:
-            runs.append(Run(low, -(-(high - low) // tile), tile, first_key, end_key))
+            runs.append(Run(low, -(-(high - low) // step), step, first_key, end_key))
     if recipe.key_order == "descending":
-        return [run._replace(start=run.start + (run.tiles - 1) * tile, step=-tile) for run in reversed(runs)]
+        return [run._replace(start=run.start + (run.tiles - 1) * step, step=-step) for run in reversed(runs)]
     return runs

@@ -9,6 +9,7 @@ from lpemu.formats.arrays import Array
 from lpemu.kinds.attention.emulate.plan import (
     LOG2_E,
     base_multiplier,
+    in_log2_units,
     is_biased,
     make_plan,
     p_factor,
@@ -31,7 +32,7 @@ def _changed_sink(
 
 def _multiplier(problem: Attention, recipe: ResolvedAttention) -> Array:
     unbiased = dataclasses.replace(problem, bias=None, alibi=None, softcap=None)
-    multiplier: Array = make_plan(unbiased, recipe).rows.multiplier
+    multiplier: Array = make_plan(unbiased, recipe.replace(scale_scores=False)).rows.multiplier
     return multiplier
 
 
@@ -49,13 +50,13 @@ def _descale_unfolded(problem: Attention, recipe: ResolvedAttention, correct: Re
     if recipe.splits > 1:
         return run_plan(dataclasses.replace(plan, merged_sink=logit))
     first_max = plan.rows.first_max.copy()
-    first_max[...] = times_log2_e(logit if is_biased(problem) else in_score_units)
+    first_max[...] = times_log2_e(logit if in_log2_units(problem, recipe) else in_score_units)
     return run_plan(dataclasses.replace(plan, rows=plan.rows._replace(first_max=first_max, empty_lse=logit)))
 
 
 @fault(
     "sink-wrong-frame",
-    "With a bias the scores are logits, but the sink still seeds the maximum in units of Q·K",
+    "With a bias the scores are logits, but the sink still joins the maximum in units of Q·K",
     "a positive sink together with a bias or ALiBi",
 )
 def _wrong_frame(problem: Attention, recipe: ResolvedAttention, correct: Result) -> Result | None:
