@@ -1,8 +1,8 @@
-"""Holds the recipes of cuBLAS and PyTorch's flash attention against a Hopper GPU, and captures a sample.
+"""Holds the recipes of cuBLAS and of attention kernels against a Hopper GPU, and captures a sample.
 
     python -m reference.captures.hopper_libraries --cases 400 --shapes 2000 -o reference/captures
 
-It needs PyTorch with CUDA. The exit code is 1 if a bit differs where a recipe claims to be measured.
+It needs PyTorch with CUDA, Triton and fa3-fwd. The exit code is 1 if a bit differs where a recipe claims to be measured.
 """
 
 import argparse
@@ -44,7 +44,10 @@ def compare(case):
         return case | {"outcome": "refused by PyTorch", "error": str(error)[:100], "values": 0}
     result = lp.emulate(problem, recipe)
     wrong = int(differing(to_float32(out), to_float32(result.out)).sum())
-    if lse is not None:
+    if lse is not None and lp.get_recipe(recipe).lse_formula != "flash":
+        # Its logarithm is not modelled, so the LSE need only pass.
+        wrong += lp.check(problem, out, recipe, lse).status == "fail"
+    elif lse is not None:
         # The library marks rows without weight, and NaN, with +Inf.
         wrong += int(differing(lse, result.lse)[np.isfinite(result.lse)].sum())
     report = case | {"values": out.size, "differing": wrong}
@@ -101,6 +104,9 @@ def main():
     parser.add_argument(
         "--shapes", type=int, default=2000, help="further GEMM shapes to trace, for each family"
     )
+    parser.add_argument(
+        "--family", action="append", choices=RECIPES, help="only these; the others' counts stay"
+    )
     parser.add_argument("--log", type=Path, help="write each case and its outcome here, as lines of JSON")
     parser.add_argument(
         "-o", "--output", type=Path, required=True, help="the folder for the sample and the counts"
@@ -113,8 +119,10 @@ def main():
         "gpu": torch.cuda.get_device_name(),
         "torch": str(torch.__version__),
         "cublas": cublas.version,
+        "cudnn": str(torch.backends.cudnn.version()),
+        **{name: importlib.metadata.version(name) for name in ("triton", "fa3-fwd")},
     }
-    counts = {family: collections.Counter() for family in RECIPES}
+    counts = {family: collections.Counter() for family in options.family or RECIPES}
     workers = thread_count()
     os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1", LPEMU_THREADS="1")
     with (
@@ -123,10 +131,10 @@ def main():
     ):
         surveys = [
             (family, pool.apply_async(survey, (family, _SURVEY_SEEDS + first)))
-            for family in RECIPES.keys() - set(ATTENTION)
+            for family in counts.keys() - set(ATTENTION)
             for first in range(0, options.shapes, _SHAPES_AT_ONCE)
         ]
-        cases = [random_case(family, seed) for seed in range(options.cases) for family in RECIPES]
+        cases = [random_case(family, seed) for seed in range(options.cases) for family in counts]
         reports = pool.imap_unordered(compare, cases)
         capture_sample(options.output / "hopper_libraries.npz", versions)
         for family, job in surveys:
@@ -139,8 +147,10 @@ def main():
             tally[report["outcome"]] += 1
             tally["confirmed shape: values"] += report["values"] * report["outcome"].startswith("confirmed")
             tally["other shape: CHECK FAILS"] += "fail" in report.get("verdicts", ())
+    earlier = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
     summary = json.dumps(
-        versions | {family: dict(sorted((+tally).items())) for family, tally in counts.items()}, indent=1
+        earlier | versions | {family: dict(sorted((+tally).items())) for family, tally in counts.items()},
+        indent=1,
     )
     (options.output / "hopper_libraries.json").write_text(f"{summary}\n", encoding="utf-8")
     print(summary)

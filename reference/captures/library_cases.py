@@ -257,6 +257,17 @@ SAMPLE = {
             "flash-96-split": _flash("fp16", 1, 1, 1, 9, 2600, 96, False, "wide"),
             "flash-128-decode": _flash("fp16", 2, 14, 2, 1, 1500, 128, False),
             "flash-256-split": _flash("bf16", 1, 1, 1, 12, 2300, 256, False),
+            "flash3-64-causal": _flash("bf16", 1, 2, 1, 40, 450, 64, True) | {"family": "flash3"},
+            "flash3-128": _flash("bf16", 1, 2, 1, 24, 400, 128, False) | {"family": "flash3"},
+            "flash3-64-decode": _flash("bf16", 1, 4, 1, 1, 900, 64, True) | {"family": "flash3"},
+            "flash3-fp8-64": _flash("e4m3fn", 1, 2, 2, 40, 500, 64, False) | {"family": "flash3_fp8"},
+            "flash3-fp8-128-causal": _flash("e4m3fn", 1, 2, 1, 30, 600, 128, True) | {"family": "flash3_fp8"},
+            "cudnn-64-causal": _flash("bf16", 1, 1, 1, 200, 200, 64, True) | {"family": "cudnn"},
+            "cudnn-128": _flash("fp16", 1, 2, 1, 30, 700, 128, False) | {"family": "cudnn"},
+            "cudnn-decode": _flash("bf16", 1, 8, 8, 1, 16384, 128, False) | {"family": "cudnn"},
+            "triton-64": _flash("e4m3fn", 1, 2, 1, 50, 300, 64, True) | {"family": "triton", "sink": True},
+            "triton-128": _flash("e4m3fn", 1, 1, 1, 30, 200, 128, False) | {"family": "triton"},
+            "linear-split": _gemm("matmul_bf16", 2, 32, 11064, "cancelling", batch=3) | {"family": "linear"},
         }.items()
     )
 }

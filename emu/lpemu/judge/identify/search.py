@@ -31,6 +31,7 @@ from lpemu.targets.catalogue import TARGETS, TargetLike, get_target
 from lpemu.targets.record import Target
 
 _MOST_ROUNDS = 8
+_CLEAR_GAIN = 0.75
 # A field with more values than this is a count, whose neighbours are not worth listing.
 _MOST_ALTERNATIVES = 24
 
@@ -204,17 +205,18 @@ class _Search:
         return nearest[0], int(nearest[1])
 
     def _descend(self, recipe: Recipe, moves: list[list[Change]], task: str) -> tuple[Recipe, float]:
-        """Take the best change of the first move that has a better one, until none has."""
+        """Take the best change of each move in turn. A clear gain starts the list again; a slight one may be chance."""
         cost, index, total = self.cost(recipe), 0, sum(map(len, moves))
+        at_start = cost
         while cost > 0 and index < len(moves):
-            before, done = cost, sum(map(len, moves[:index]))
+            done = sum(map(len, moves[:index]))
             for number, candidate in enumerate(_changed(recipe, moves[index])):
                 progress.advance(task, done + number, total)
                 if (own := self.cost(candidate, cost)) < cost:
                     recipe, cost = candidate, own
                     if not cost:
                         break
-            index = 0 if cost < before else index + 1
+            index, at_start = (0, cost) if cost < _CLEAR_GAIN * at_start else (index + 1, at_start)
         progress.advance(task, total, total)
         return recipe, cost
 

@@ -107,6 +107,8 @@ def random_attention(
         kv_padded_lengths = [-(-length // MX_BLOCK) * MX_BLOCK for length in kv_lengths]
     q_slots = as_lengths("q_padded_lengths", q_padded_lengths) or q_lengths
     kv_slots = as_lengths("kv_padded_lengths", kv_padded_lengths) or kv_lengths
+    # A tensor has no empty axis, so where there is no key at all it has one slot of padding.
+    kv_slots = kv_slots if any(kv_slots) else (1,) * len(kv_slots)
     entries, extent = (1, sum) if mode == "group" else (len(q_lengths), max)
     shapes = {
         "q": (entries, heads, extent(q_slots), dim),
@@ -130,9 +132,9 @@ def random_attention(
         out_layout=out_layout,
         mode=mode,
         q_lengths=q_lengths if mode == "group" or len(set(q_lengths)) > 1 else None,
-        kv_lengths=kv_lengths if mode == "group" or len(set(kv_lengths)) > 1 else None,
+        kv_lengths=kv_lengths if mode == "group" or set(kv_lengths) != {max(kv_slots)} else None,
         q_padded_lengths=q_padded_lengths,
-        kv_padded_lengths=kv_padded_lengths,
+        kv_padded_lengths=kv_slots if mode == "group" and not any(kv_lengths) else kv_padded_lengths,
     )
     drawn: dict[str, Any] = sensitive_bias(seed, outline, bias, format) | {"out_format": out_format}
     for name in "qkv":
@@ -220,7 +222,7 @@ def _lengths(
     both = []
     for what, lengths in given.items():
         if np.ndim(lengths) == 0:
-            longest = whole_number(what, lengths, 1, LONGEST_SEQUENCE)
+            longest = whole_number(what, lengths, int(what == "queries"), LONGEST_SEQUENCE)
             lengths = [longest - (mode == "group") * longest * n // (3 * batch) for n in range(batch)]
         both.append(as_lengths(what, lengths) or ())
         if len(both[-1]) != batch:

@@ -169,8 +169,12 @@ def moves(problem: Attention, targets: list[Target]) -> list[list[Change]]:
         *every(accumulator_format=halves),
         *every(split_format=halves),
     ]
+    splits += every(splits=range(2, 17), split_by=("keys",))
+    # A kernel splits the keys where its rows are too few to fill the GPU, and each count rounds P afresh.
+    is_decode = max(sequence.queries.length for sequence in problem.sequences) <= _ROWS
     return [
         walks,
+        splits * is_decode,
         scalings,
         every(p_rounding=_ROUNDINGS, out_rounding=_ROUNDINGS),
         every(lazy_rescale=(None, 0.0, 4.0, 8.0)),
@@ -185,7 +189,7 @@ def moves(problem: Attention, targets: list[Target]) -> list[list[Change]]:
             for walk in every(key_tile=_KEY_TILES[:4], key_order=_ORDERS)
             for change in scalings or every(lazy_rescale=(None, 8.0))
         ],
-        splits + every(splits=range(2, 17), split_by=("keys",)),
+        splits * (not is_decode),
     ]
 
 

@@ -87,7 +87,7 @@ def _continue_exactly(plan: Plan, split: int, values: Array) -> tuple[Array, Arr
             weights=scratch(key_tile * LANES, np.float64),
         )
 
-    launch(plan, split, observer=Observer(_OBSERVE, for_one_thread))
+    launch(plan, [split], observer=Observer(_OBSERVE, for_one_thread))
     return sums, totals, frames
 
 

@@ -106,7 +106,7 @@ def ck_attention(
         problem = dataclasses.replace(
             problem,
             q_lengths=_repeated(flags.q_eff_lens, flags.b),
-            kv_lengths=_repeated(flags.kv_eff_lens, flags.b),
+            kv_lengths=_repeated(flags.kv_eff_lens, flags.b) or problem.kv_lengths,
         )
     if not method:
         return problem

@@ -38,6 +38,8 @@ class Chunk(NamedTuple):
     key_start: int
     key_count: int
     first_kv_block: int
+    # Which of the launch's outputs it fills.
+    part: int
     # Its part of the table of runs.
     first_run: int
     end_run: int
@@ -201,6 +203,8 @@ class AttentionJob(NamedTuple):
     qk_depth: int
     pv_depth: int
     v_rows: int
+    # The outputs have a leading axis of parts, each with this many rows.
+    row_count: int
     out: F32s
     out_head_stride: int
     out_length_stride: int

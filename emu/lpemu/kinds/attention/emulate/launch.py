@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,20 +43,21 @@ def every_row(first: int, count: int) -> range:
 
 def launch(
     plan: Plan,
-    split: int = 0,
+    splits: Sequence[int],
     choose_rows: Callable[[int, int], range] = every_row,
     observer: Observer | None = None,
 ) -> tuple[Array, Array]:
-    """One split's float32 output and LSE. Of each row tile, `choose_rows(first query, count)` are computed.
+    """The float32 outputs and LSEs of these splits, stacked.
 
-    An observer's `arguments` gets the padded key tile and V's padded dim.
+    Of each row tile, `choose_rows(first query, count)` are computed. An
+    observer's `arguments` gets the padded key tile and V's padded dim.
     """
     problem, recipe, (qk_unit, pv_unit) = plan.problem, plan.recipe, plan.units
-    chunks, runs, visits = _chunks(plan, split, choose_rows)
-    out = np.zeros(problem.out_shape if observer is None else (1, 1, 1, 1), np.float32)
-    lse = np.full(problem.lse_shape, -np.inf, np.float32)
-    maxima_and_sums = np.zeros((*problem.lse_shape, 2), np.float32)
-    _, out_head_stride, out_length_stride, _ = heads_first(out, problem.out_layout).strides
+    chunks, runs, visits = _chunks(plan, splits, choose_rows)
+    out = np.zeros((len(splits), *(problem.out_shape if observer is None else (1, 1, 1, 1))), np.float32)
+    lse = np.full((len(splits), *problem.lse_shape), -np.inf, np.float32)
+    maxima_and_sums = np.zeros((*lse.shape, 2), np.float32)
+    _, out_head_stride, out_length_stride, _ = heads_first(out[0], problem.out_layout).strides
     qk_depth, pv_depth = round_up(problem.dim, qk_unit.depth), round_up(recipe.key_tile, pv_unit.depth)
     v_rows = round_up(problem.v_dim, LANES)
     job_with = functools.partial(
@@ -77,6 +78,7 @@ def launch(
         qk_depth=qk_depth,
         pv_depth=pv_depth,
         v_rows=v_rows,
+        row_count=lse[0].size,
         out=out,
         out_head_stride=out_head_stride // out.itemsize,
         out_length_stride=out_length_stride // out.itemsize,
@@ -102,13 +104,15 @@ def launch(
     return out, lse
 
 
-def _chunks(plan: Plan, split: int, choose_rows: Callable[[int, int], range]) -> tuple[Array, Array, int]:
+def _chunks(
+    plan: Plan, splits: Sequence[int], choose_rows: Callable[[int, int], range]
+) -> tuple[Array, Array, int]:
     """The tables of chunks and of runs, and the number of scores that one head computes."""
     problem, recipe = plan.problem, plan.recipe
     chunks: list[Chunk] = []
     runs: list[Run] = []
     visits = 0
-    for batch, queries, keys in problem.sequences:
+    for (number, split), (batch, queries, keys) in itertools.product(enumerate(splits), problem.sequences):
         for row in range(0, queries.length, recipe.row_tile):
             chosen = choose_rows(queries.start + row, min(recipe.row_tile, queries.length - row))
             tile_runs = (
@@ -119,7 +123,7 @@ def _chunks(plan: Plan, split: int, choose_rows: Callable[[int, int], range]) ->
             for part in (
                 chosen[index : index + ROWS_AT_ONCE] for index in range(0, len(chosen), ROWS_AT_ONCE)
             ):
-                chunks.append(Chunk(batch, part.start, len(part), part.step, *keys, *span))
+                chunks.append(Chunk(batch, part.start, len(part), part.step, *keys, number, *span))
             visits += max(len(chosen), 2) * recipe.key_tile * sum(run.tiles for run in tile_runs)
     words = (np.fromiter(itertools.chain.from_iterable(table), np.int64) for table in (chunks, runs))
     return next(words).reshape(-1, len(Chunk._fields)), next(words), visits

@@ -132,16 +132,17 @@ def _start(job: AttentionJob, panels: int) -> None:
 
 
 @compiled
-def _store_rows(job: AttentionJob, lane_count: int) -> None:
+def _store_rows(job: AttentionJob, part: int, lane_count: int) -> None:
     work, q = job.work, job.q
     for lane in range(lane_count):
         row = work.lane_rows[lane]
-        job.lse[row] = work.maxima[lane]
-        job.maxima_and_sums[2 * row] = work.shifts[lane]
-        job.maxima_and_sums[2 * row + 1] = work.rescales[lane]
+        in_parts = part * job.row_count + row
+        job.lse[in_parts] = work.maxima[lane]
+        job.maxima_and_sums[2 * in_parts] = work.shifts[lane]
+        job.maxima_and_sums[2 * in_parts + 1] = work.rescales[lane]
         batch, head, query = row // (q.heads * q.length), row // q.length % q.heads, row % q.length
         place = (
-            batch * q.heads * q.length * job.v.dim
+            (part * job.row_count + batch * q.heads * q.length) * job.v.dim
             + head * job.out_head_stride
             + query * job.out_length_stride
         )
@@ -191,7 +192,7 @@ def _attend(job: AttentionJob, chunk: Chunk, kv_head: int, first_head: int, lane
     if not job.observer:
         for panel in range(panels):
             finish(job, panel, tile_count > 0)
-        _store_rows(job, lane_count)
+        _store_rows(job, chunk.part, lane_count)
 
 
 def attend(job: AttentionJob, start: int, stop: int) -> None:

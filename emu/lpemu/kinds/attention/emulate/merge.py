@@ -31,11 +31,11 @@ def flash_lse(plan: Plan, maxima: Array, sums: Array) -> Array:
     return np.where(sums == 0, np.float32(-np.inf), np.where(np.isnan(lse), _NAN, lse))
 
 
-def merge(plan: Plan, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+def merge(plan: Plan, outs: Array, split_logs: Array) -> tuple[Array, Array]:
     """Weigh each split by exp(its LSE − the whole LSE). The sink is a last part with no values."""
     problem, is_flash = plan.problem, plan.recipe.merge_sums == "flash"
     exp, log = _FUNCTIONS[plan.recipe.merge_functions]
-    logs = [lse for _, lse in parts]
+    logs = list(split_logs)
     if plan.merged_sink is not None:
         logs.append(np.full(problem.lse_shape, -np.inf, np.float32))
         for batch, queries, _ in problem.sequences:
@@ -46,16 +46,16 @@ def merge(plan: Plan, parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
     peak[peak == -np.inf] = 0
     # The splits are dealt to the threads in turn, and the threads' sums are joined between far ones first.
     sums = np.zeros((threads, *peak.shape), np.float32)
-    for split, part in enumerate(logs):
-        sums[split % threads] += exp(part - peak)
+    for split, term in enumerate(exp(np.array(logs) - peak)):
+        sums[split % threads] += term
     while len(sums) > 1:
         sums = np.add(*np.split(sums, 2))
     lse = log(sums[0]) + peak
     merged = np.zeros(problem.out_shape, np.float32)
-    for out, part in parts:
-        weight = np.where(lse == -np.inf, np.float32(0), exp(part - lse))
-        weight = heads_first(weight[..., None], problem.out_layout)
-        if plan.recipe.split_format != "fp32":
-            out = to_float32(cast(out, plan.recipe.split_format))
+    if plan.recipe.split_format != "fp32":
+        outs = to_float32(cast(outs, plan.recipe.split_format))
+    weights = np.where(lse == -np.inf, np.float32(0), exp(split_logs - lse))
+    for out, by_row in zip(outs, weights, strict=True):
+        weight = heads_first(by_row[..., None], problem.out_layout)
         merged = fma(weight, out, merged) if is_flash else merged + weight * out
     return np.where(np.isnan(merged), _NAN, merged), np.where(np.isnan(lse), _NAN, lse)

@@ -23,7 +23,7 @@ def parts_of(plan: Plan) -> dict[str, Evidence]:
 
 
 def run_plan(plan: Plan, choose_rows: Callable[[int, int], range] = every_row) -> Result:
-    parts = [launch(plan, split, choose_rows) for split in range(plan.recipe.splits)]
-    unrounded, lse = parts[0] if len(parts) == 1 else merge(plan, parts)
+    outs, logs = launch(plan, range(plan.recipe.splits), choose_rows)
+    unrounded, lse = (outs[0], logs[0]) if len(outs) == 1 else merge(plan, outs, logs)
     out = round_output(unrounded, plan.problem.out_format, plan.recipe.out_rounding)
     return Result(out, lse, unrounded, weakest([plan.recipe.evidence, *parts_of(plan).values()]))

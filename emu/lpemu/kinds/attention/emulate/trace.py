@@ -86,7 +86,7 @@ def trace(problem: Attention, recipe: RecipeLike, row: int, head: int = 0, batch
 
     def tiles_of(split: int) -> list[TileTrace]:
         job = _empty_job(plan, int(np.ravel_multi_index(place, problem.lse_shape)))
-        launch(plan, split, only_row, Observer(_ROUTINE, lambda *_: job))
+        launch(plan, [split], only_row, Observer(_ROUTINE, lambda *_: job))
         return [_tile(plan, job, split, number) for number in range(np.count_nonzero(job.starts >= 0))]
 
     tiles = [tile for split in range(resolved.splits) for tile in tiles_of(split)]
