@@ -119,8 +119,8 @@ def main():
         "gpu": torch.cuda.get_device_name(),
         "torch": str(torch.__version__),
         "cublas": cublas.version,
-        "cudnn": str(torch.backends.cudnn.version()),
-        **{name: importlib.metadata.version(name) for name in ("triton", "fa3-fwd")},
+        "cudnn version": str(torch.backends.cudnn.version()),
+        **{f"{name} version": importlib.metadata.version(name) for name in ("triton", "fa3-fwd")},
     }
     counts = {family: collections.Counter() for family in options.family or RECIPES}
     workers = thread_count()

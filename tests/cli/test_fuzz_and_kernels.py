@@ -120,7 +120,7 @@ def test_the_replay_line_of_a_hang_keeps_the_timeout(capfd):
 def test_a_wrong_conversion_names_the_input_and_both_codes():
     kernel = ConvertKernel("gfx1250", "host", edits=[planted_fault("convert", "unsaturated")])
     outcome = Fuzzer(kernel).judge(lp.Quantize(np.float32([[1, 2.0**30]]), "e4m3fn", scales="none"))
-    assert outcome.kind == "wrong" and "[0, 1] is nan for x = 0x1.0000000000000p+30, not 448" in outcome.text
+    assert outcome.kind == "wrong" and "[0, 1] is nan, not 448 (x = 0x1.0000000000000p+30)" in outcome.text
 
 
 def test_a_byte_that_is_no_code_is_a_failure():

@@ -93,7 +93,16 @@ int hipDeviceGetAttribute(int* value, int attribute, int device) {
   ENTER;
   const int ASIC_REVISION = 10012;
   REQUIRE(attribute == ASIC_REVISION && device == 0, INVALID_VALUE);
-  *value = 1;
+  *value = atoi(getenv("STAND_IN_REVISION"));
+  return SUCCESS;
+}
+
+int hipGetDevicePropertiesR0600(char* properties, int device) {
+  ENTER;
+  const int ARCH_NAME_OFFSET = 1160;
+  REQUIRE(device == 0, INVALID_VALUE);
+  strcpy(properties, "Stand-in GPU");
+  sprintf(properties + ARCH_NAME_OFFSET, "%s:sramecc+:xnack-", getenv("STAND_IN_ARCH"));
   return SUCCESS;
 }
 

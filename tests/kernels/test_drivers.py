@@ -9,12 +9,16 @@ import numpy as np
 import pytest
 
 import lpemu as lp
-from lpemu.kernels.build import build
+from lpemu.cli.main import main
+from lpemu.kernels import runner
+from lpemu.kernels.build import build, find_compiler
 from lpemu.kernels.errors import KernelError, Unavailable
+from lpemu.kernels.listing import starts_safely
 from lpemu.kernels.runner import Output, device_name, device_stepping, launch, worker_for
 from lpemu.kinds.attention.shipped import AttentionKernel
 from lpemu.kinds.gemm.shipped import GemmKernel
 from lpemu.kinds.quantize.shipped import ConvertKernel
+from lpemu.probing.capture import load_capture
 from lpemu.testing import Fuzzer
 
 # The low byte of a code object's ELF flags, from LLVM's AMDGPU documentation.
@@ -49,7 +53,11 @@ def stand_in(library, tmp_path, monkeypatch, compiler, require):
     compiler("amd")
     require(shutil.which("llvm-readelf-22"), "llvm-readelf-22 is missing (Debian: llvm-22)")
 
-    def stand_in(source, arch, failing=""):
+    def stand_in(source, arch, failing="", revision=1, harmless=True):
+        if harmless:
+            monkeypatch.setattr(runner, "hazard", lambda binary: "")
+        monkeypatch.setenv("STAND_IN_ARCH", arch)
+        monkeypatch.setenv("STAND_IN_REVISION", str(revision))
         (tmp_path / "signatures").write_text("".join(signatures(build(source, arch, "amd"))))
         monkeypatch.setenv("LPEMU_HIP_RUNTIME", str(library))
         monkeypatch.setenv("STAND_IN_HOST_BUILD", str(build(source, arch, "host").path))
@@ -116,5 +124,56 @@ def test_no_gpu_and_no_runtime_are_explained(stand_in, monkeypatch, tmp_path):
         device_name("amd")
     worker_for("amd").stop()
     monkeypatch.setenv("LPEMU_HIP_RUNTIME", str(tmp_path / "absent.so"))
-    with pytest.raises(Unavailable, match=r"needs an AMD GPU and its runtime, but .*absent\.so"):
+    with pytest.raises(
+        Unavailable, match=r"needs an AMD GPU and its runtime, but .*absent\.so.*No such file"
+    ):
         device_name("amd")
+
+
+PROBE = ["probe", "--format", "e4m3", "--fresh", "1", "--capture-only"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "revision", "instructions"),
+    [("gfx942", 1, "mfma"), ("gfx1250", 0, "wmma-k64"), ("gfx1250", 1, "wmma")],
+)
+def test_the_probe_finds_the_gpu_and_keeps_what_it_got(
+    stand_in, monkeypatch, capsys, arch, revision, instructions
+):
+    """The stand-in knows only the probe's own entries, so the last steps, the conversions, fail."""
+    monkeypatch.chdir(stand_in("probe", arch, revision=revision).parent)
+    command = [word if (word, arch) != ("e4m3", "gfx942") else "e4m3fnuz" for word in PROBE]
+    assert main(command) == 2 and "the capture lacks the conversions" in capsys.readouterr().err
+    capture = load_capture("probed.capture.npz")
+    assert (capture.device.arch, capture.device.instructions) == (arch, instructions)
+    assert capture.recordings and capture.exp2 is not None and not capture.conversions
+
+
+def test_upstream_clangs_code_never_reaches_a_gfx1250(stand_in, monkeypatch, capsys):
+    log = stand_in("probe", "gfx1250", harmless=False)
+    monkeypatch.chdir(log.parent)
+    assert main(PROBE) == 2 and "is not safe on that GPU" in capsys.readouterr().err
+    assert "hipModuleLoad" not in log.read_text()
+
+
+def test_the_entry_sequences_of_llvms_history():
+    assert starts_safely(["global_wb", "v_nop", "s_endpgm"])
+    assert starts_safely(["s_mov_b64 s[64:65], 0", "v_nop", "global_prefetch_b8 v0, s[64:65] scope:SCOPE_SE"])
+    assert not starts_safely(["global_prefetch_b8 v[0:1], off scope:SCOPE_SE", "v_nop"])
+
+
+@pytest.mark.parametrize("by_pip", [False, True])
+def test_rocms_own_runtime_and_compiler_are_found(stand_in, library, monkeypatch, tmp_path, by_pip):
+    stand_in("convert", "gfx942")
+    root = tmp_path / "site" / "_rocm_sdk_core"
+    (root / "lib/llvm/bin").mkdir(parents=True)
+    (root / "lib/libamdhip64.so.7").symlink_to(library)
+    (root / "lib/llvm/bin/clang").symlink_to(find_compiler("amd")[0])
+    monkeypatch.delenv("LPEMU_HIP_RUNTIME")
+    if by_pip:
+        monkeypatch.syspath_prepend(root.parent)
+    else:
+        monkeypatch.setenv("ROCM_PATH", str(root))
+    assert (
+        find_compiler("amd") == (str(root / "lib/llvm/bin/clang"),) and device_name("amd") == "Stand-in GPU"
+    )

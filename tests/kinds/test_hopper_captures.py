@@ -1,4 +1,4 @@
-"""Replays what an H200 gave for cuBLAS, PyTorch's flash attention and the special functions."""
+"""Replays what an H200 gave for cuBLAS, attention kernels and the special functions."""
 
 import dataclasses
 import functools
@@ -14,9 +14,10 @@ from lpemu.core.outputs import differing
 from lpemu.formats.arrays import codes_of, dtype_of
 from lpemu.formats.convert import to_float32
 from lpemu.kinds.attention.emulate import cuda_math
+from lpemu.targets.exp2 import elementary
 from lpemu.targets.exp2_tables import hopper_table
 from reference.captures import library_cases, special_functions
-from reference.captures.library_cases import RECIPES, SAMPLE
+from reference.captures.library_cases import ATTENTION, RECIPES, SAMPLE
 
 FOLDER = Path(library_cases.__file__).parent
 CAPTURES = np.load(FOLDER / "hopper_libraries.npz")
@@ -25,7 +26,8 @@ NOTES = json.loads(str(CAPTURES["notes"]))["cases"]
 OTHER_ALGORITHM = [
     name
     for name, case in SAMPLE.items()
-    if case["family"] != "flash" and ["nvjet" in kernel for kernel, _ in NOTES[name]["kernels"]] != [True]
+    if case["family"] not in ATTENTION
+    and ["nvjet" in kernel for kernel, _ in NOTES[name]["kernels"]] != [True]
 ]
 
 
@@ -36,14 +38,17 @@ def captured(name):
     return problem, CAPTURES[name].view(dtype_of(problem.out_format))
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLE if name not in OTHER_ALGORITHM])
+@pytest.mark.parametrize("name", [name for name in SAMPLE if name not in (*OTHER_ALGORITHM, "cudnn-decode")])
 def test_the_recipe_gives_the_librarys_bits(name):
     problem, out = captured(name)
     result = lp.emulate(problem, RECIPES[SAMPLE[name]["family"]])
     assert result.evidence == "measured"
     assert not differing(to_float32(result.out[: len(out)]), to_float32(out)).any()
-    if result.lse is not None:
+    if SAMPLE[name]["family"] == "triton":
+        assert lp.check(problem, out, RECIPES["triton"], CAPTURES[f"{name}.lse"]).ok
+    elif result.lse is not None:
         assert np.array_equal(codes_of(result.lse[:1]), codes_of(CAPTURES[f"{name}.lse"]))
+    if SAMPLE[name]["family"] == "flash":
         (_, grid), *merge = NOTES[name]["kernels"]
         merged = any("combine" in kernel for kernel, _ in merge)
         assert lp.get_recipe("torch-flash-sm90").resolved(problem).splits == (grid[1] if merged else 1)
@@ -65,7 +70,19 @@ def test_another_algorithm_is_not_claimed_not_failed_and_identified(name):
 
 
 def test_the_sample_holds_other_algorithms():
-    assert len(OTHER_ALGORITHM) == 4
+    assert len(OTHER_ALGORITHM) == 5
+
+
+def test_cudnns_decode_is_not_claimed_and_its_splits_take_turns():
+    problem, out = captured("cudnn-decode")
+    assert lp.emulate(problem, "cudnn-sm90").evidence == "assumed"
+    splits = NOTES["cudnn-decode"]["kernels"][0][1][0]
+    by_turns, by_runs = (
+        lp.check(problem, out, lp.get_recipe("cudnn-sm90").replace(splits=splits, split_by=how))
+        for how in ("turns", "tiles")
+    )
+    # The last bits of its merge are not modelled.
+    assert by_turns.ok and by_turns.differing < out.size / 100 and by_runs.differing > out.size / 10
 
 
 @pytest.mark.parametrize(("name", "interval"), [("promoted", 128), ("promoted-rows", 128), ("fast", 0)])
@@ -117,6 +134,8 @@ def test_the_fitted_coefficients_give_all_captured_results():
     assert hashlib.sha256(hopper_table().tobytes()).hexdigest() == digests["ex2"]
     logs = cuda_math.log2((special_functions.FRACTIONS + (127 << 23)).view(np.float32))
     assert hashlib.sha256(logs.tobytes()).hexdigest() == digests["lg2"]
+    inverses = elementary("hopper_reciprocal", (special_functions.FRACTIONS + (127 << 23)).view(np.float32))
+    assert hashlib.sha256(inverses.tobytes()).hexdigest() == digests["rcp"]
 
 
 @pytest.mark.parametrize("name", special_functions.FUNCTIONS)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import lpemu as lp
-from benchmarks.hidden_units import random_unit
+from benchmarks.hidden_units import random_joined_unit, random_unit
 from benchmarks.probe_recovery import device_dot, differences, recover
 from lpemu.probing import search
 from lpemu.probing.design import batch
@@ -31,6 +31,7 @@ def hopper(a, b, c):
         ("gfx942", "bf16"),
         ("gfx1201-wave32", "fp16"),
         ("gfx1250", "e4m3fn"),
+        ("gfx950", "e4m3fn"),
     ],
 )
 def test_a_built_in_unit_comes_back_with_its_own_parameters(target, format):
@@ -45,8 +46,9 @@ def test_a_built_in_unit_comes_back_with_its_own_parameters(target, format):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_random_unit_is_recovered(seed):
-    assert not differences(random_unit(seed), recover(random_unit(seed)), batches=8)
+@pytest.mark.parametrize("draw", [random_unit, random_joined_unit])
+def test_a_random_unit_is_recovered(draw, seed):
+    assert not differences(draw(seed), recover(draw(seed)), batches=8)
 
 
 def test_a_long_step_that_floors_scaled_products_is_recovered():
@@ -99,13 +101,14 @@ def test_one_wrong_bit_in_thousands_is_refused(impatient):
     assert 0 < refusal.value.finding.mismatches < 50
 
 
-def test_nan_bits_without_a_model_are_named(impatient):
+def test_a_unit_fits_though_its_nan_bits_have_no_model():
     def leaky(a, b, c):
         d = hopper(a, b, c)
         return np.where(np.isnan(d), (a.view(np.uint16)[:, 0] | np.uint32(0x7FC00000)).view(np.float32), d)
 
-    with pytest.raises(NoModelFits, match="only in the bits of NaNs"):
-        lp.probe(leaky, "bf16", **FEW)
+    (unit,) = lp.probe(leaky, "bf16", **FEW).units
+    assert (unit.evidence, unit.rule.step, unit.rule.bits) == ("measured", 16, 25)
+    assert "the bits of its NaNs are unknown" in unit.source
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def compare(kernel, arguments, origin):
         varieties[variety(problem)] += 1
         if variety(problem) not in kept and np.count_nonzero(result.out) > result.out.size / 2 > 100:
             golden = make_golden(problem, kernel.recipe, origin)
-            content = b"".join(dataclasses.replace(golden, out=result.out, lse=result.lse).parts())
+            content = b"".join(dataclasses.replace(golden, expected=result).parts())
             if SMALLEST_KEPT < len(content) < LARGEST_KEPT:
                 kept[variety(problem)] = np.frombuffer(content, np.uint8)
         return result
@@ -93,7 +93,7 @@ def main():
         results += compare(kernel_type(backend=arguments.backend), arguments, origin)
     summary = "".join(f"{line}\n" for line, _ in results)
     (arguments.folder / "summary.txt").write_text(summary, encoding="utf-8")
-    print(summary, end="")
+    print(summary, end="", flush=True)
     return 0 if all(passed for _, passed in results) else 1
 
 

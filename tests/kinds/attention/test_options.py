@@ -89,6 +89,23 @@ RECIPE_FIELDS = {
     "merge_functions": ({}, {"splits": 2}, "cuda"),
     "merge_sums": ({}, {"splits": 2}, "flash"),
     "target": ({}, {}, "sm90"),
+    "multiplier_order": ({"q_descale": 0.7, "k_descale": 0.3, "scale": 0.3}, {}, "descales_first"),
+    "prescale_q": ({}, {}, "scale"),
+    "dequantize_kv": ({"k_descale": 0.3}, {}, True),
+    "k_order": (
+        dict.fromkeys("qkv", lp.cast(V, "bf16")),
+        {"target": "gfx942"},
+        (0, 8, *range(2, 8), 1, *range(9, 16)),
+    ),
+    "score_format": ({}, {}, "bf16"),
+    "scale_scores": ({}, {}, True),
+    "sum_of": ({}, {}, "rounded"),
+    "sink_joins": ({"sink": 9.0}, {}, "last"),
+    "fuse_offset": ({}, {"p_scaling": "offset"}, True),
+    "pv_sum": ({}, {}, "fused"),
+    "accumulator_format": ({}, {}, "fp16"),
+    "split_format": ({}, {"splits": 2}, "bf16"),
+    "approximate_reciprocal": ({}, {"target": "sm90"}, True),
 }
 
 
@@ -133,7 +150,8 @@ def test_fully_masked_rows_and_padding_are_zero(recipe, sink):
 def test_a_dominant_sink_counts_once(recipe, splits):
     problem = lp.Attention(Q, K, V, sink=[14, 9], mask="b:40,0,4", out_format="fp32", **BLOCK_DESCALES)
     result, truth = lp.emulate(problem, lp.get_recipe(recipe).replace(splits=splits)), lp.truth(problem)
-    np.testing.assert_allclose(result.lse, truth.lse, atol=2e-5)
+    # gfx950 keeps 13 bits of each score's products.
+    np.testing.assert_allclose(result.lse, truth.lse, atol=2e-5 if recipe == "ck-gfx1250" else 2.0**-12)
     assert np.vdot(result.out, truth.out) / np.vdot(truth.out, truth.out) == pytest.approx(1, abs=0.01)
 
 

@@ -11,7 +11,7 @@ def test_a_rows_trace_adds_up_to_its_output(changes):
     problem = lp.random_attention(
         4, descales="pt", queries=150, keys=700, mask="b:100,0,4", sink=True, out_format="fp32"
     )
-    recipe = lp.get_recipe("ck-gfx1250").replace(**changes)
+    recipe = lp.get_recipe("ck-gfx1250-seeded-sink").replace(**changes)
     trace = lp.trace(problem, recipe, row=140, head=3, batch=1)
     q, k, v = (x[1, head].astype(np.float64) for x, head in zip(problem.inputs, (3, 1, 1), strict=True))
     k, v = (np.pad(x, ((0, 128), (0, 0))) for x in (k, v))
@@ -34,6 +34,26 @@ def test_a_rows_trace_adds_up_to_its_output(changes):
     np.testing.assert_allclose(trace.out, out / total * problem.v_descale, atol=1e-6)
     assert trace.lse == pytest.approx(peak * multiplier + math.log(total))
     assert trace.out.tobytes() == lp.emulate(problem, recipe).out[1, 3, 140].tobytes()
+
+
+def test_a_trace_holds_what_follows_the_last_tile():
+    problem = lp.random_attention(4, descales="pt", queries=20, keys=300, sink=True, out_format="fp32")
+    trace, v = (
+        lp.trace(problem, "ck-gfx1250", row=7),
+        np.pad(problem.v[0, 0].astype(np.float64), ((0, 128), (0, 0))),
+    )
+    out = rounded_sum = 0
+    for tile in trace.tiles:
+        p = lp.decode(tile.p_codes, "e4m3fn") * 2.0 ** (tile.p_scales.repeat(32) - 127.0)
+        out = out * tile.rescale + p @ v[tile.start : tile.start + 128]
+        rounded_sum = rounded_sum * tile.rescale + p.sum()
+        assert tile.rounded_sum == pytest.approx(rounded_sum, rel=1e-5)
+    sink = math.exp(
+        problem.sink[0] - tile.max * problem.softmax_scale * problem.q_descale * problem.k_descale
+    )
+    expected = out / rounded_sum * tile.sum / (tile.sum + sink) * problem.v_descale
+    np.testing.assert_allclose(trace.out, expected, atol=1e-6)
+    assert "rounded sum" in repr(trace)
 
 
 def test_a_row_out_of_range_is_named():

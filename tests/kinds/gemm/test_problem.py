@@ -141,3 +141,9 @@ def test_quantizing_keeps_the_product(scales, format, error, layout):
 def test_bad_generator_options(options, message):
     with pytest.raises(ValueError, match=message):
         lp.random_gemm(**options)
+
+
+def test_a_batch_with_one_weight_is_labelled_as_the_one_product_that_torch_makes_of_it():
+    x, w = (lp.cast(np.zeros(shape), "bf16") for shape in ((3, 8, 4096), (4096, 32)))
+    evidence = [lp.get_recipe("cublas-sm90").resolved(lp.Gemm(x, b)).evidence for b in (w, np.stack([w] * 3))]
+    assert evidence == ["assumed", "measured"]

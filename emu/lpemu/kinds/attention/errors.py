@@ -201,7 +201,7 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     # Independent errors. Columns count by how little they err, so that an outlier channel does not set the gain.
     expected = squares @ v**2
     products = w**2 @ v**2 if STATED_P in how else expected / relative**2
-    direction = _finite(o / expected)
+    direction = _finite(o / expected) * (abs(o) >= FP32.min_positive)
     direction = _finite(direction / _sums(direction * o))
     b = direction @ v.T
     weighted = squares * b

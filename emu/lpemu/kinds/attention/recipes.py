@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from lpemu.core.recipe import Case
 from lpemu.formats.devices import Device
@@ -13,7 +14,8 @@ from lpemu.targets.catalogue import TARGETS
 _FROM_SOURCE = "for no shape: read from CK's source, with the fusions that clang chose for like expressions"
 _DESCALED = ["pt", "ph", "bs", "mx"]
 
-_TDM_16_BIT = {"min_bits": 16, "min_dim": 65, "max_dim": 128, "softcap": False}
+# Where qr_tdm has no instance for 16-bit inputs.
+_WITHOUT_TDM: tuple[dict[str, Any], ...] = ({"max_dim": 64}, {"min_dim": 129}, {"softcap": True})
 
 CK_GFX1250_SEEDED_SINK = AttentionRecipe(
     name="ck-gfx1250-seeded-sink",
@@ -24,9 +26,8 @@ CK_GFX1250_SEEDED_SINK = AttentionRecipe(
     cases=(
         Case({"max_bits": 8}, {"row_tile": 64, "key_tile": 128}),
         Case({"max_bits": 8, "descales": _DESCALED}, {"p_scaling": "group"}),
-        Case(_TDM_16_BIT, {"lazy_rescale": None}),
-        Case(_TDM_16_BIT | {"min_dim": 97, "min_queries": 2048}, {"row_tile": 128}),
-        Case({"min_bits": 16}, {"lazy_rescale": 8}),
+        *(Case({"min_bits": 16} | when, {"lazy_rescale": 8}) for when in _WITHOUT_TDM),
+        Case({"min_dim": 97, "max_dim": 128, "min_queries": 2048}, {"row_tile": 128}),
     ),
 )
 CK_GFX1250 = dataclasses.replace(
@@ -77,7 +78,7 @@ CK_GFX942 = dataclasses.replace(
         Case({"format": "fp16", "max_dim": 192, "bias": False}, {"p_rounding": "toward_zero"}),
         Case({"out_format": "bf16"}, {"out_rounding": "toward_zero"}),
         # A warp's tile of 16 k is two instructions.
-        Case({"bits": 16}, {"k_order": (0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15)}),
+        Case({"bits": 16}, {"k_order": [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15]}),
         *_QR_CASES,
     ),
 )
@@ -125,6 +126,8 @@ _FLASH3_TILES = {
     8: ((64, 192, 160), (96, 192, 128), (128, 128, 224), (192, 128, 160), (256, 128, 128)),
     16: ((64, 192, 192), (96, 192, 144), (128, 128, 176), (192, 128, 112), (256, 128, 80)),
 }
+# Builds differ in the kernel that they give a dim between these.
+_FLASH3_DIMS = [32, 64, 96, 128, 160, 192, 256]
 # It drops the causal mask of a single query.
 _CAUSAL_PREFILL = {"bits": 16, "mask": "causal", "min_queries": 2}
 
@@ -132,7 +135,8 @@ FLASH3_SM90 = AttentionRecipe(
     name="flash3-sm90",
     target=TARGETS["sm90"],
     description="FlashAttention-3's flash_attn_func on a Hopper GPU, with unsplit keys",
-    confirmed="fa3-fwd 0.0.3 on an H200: bf16, and e4m3 with descales per head; dims up to 256, no mask or causal, GQA",
+    confirmed="fa3-fwd 0.0.3 on an H200: bf16, and e4m3 with descales per head; dims 32, 64, 96, 128, 160, "
+    "192 and 256, no mask or causal, GQA",
     key_order="descending",
     default_scale="float64",
     multiplier_order="descales_first",
@@ -154,7 +158,10 @@ FLASH3_SM90 = AttentionRecipe(
         ),
         Case({"bits": 8}, {"p_scaling": "offset"}),
         *(
-            Case(_CONFIRMED_FLASH | {"out_format": "bf16"} | inputs, {"evidence": "measured"})
+            Case(
+                _CONFIRMED_FLASH | {"out_format": "bf16", "dim": _FLASH3_DIMS} | inputs,
+                {"evidence": "measured"},
+            )
             for inputs in ({"format": "bf16"}, {"format": "e4m3fn", "descales": ["pt", "ph"]})
         ),
     ),

@@ -10,7 +10,7 @@ import numpy as np
 from lpemu.core.prediction import Form, Statement
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded, step
-from lpemu.formats.record import BF16, FP32, TF32, Format
+from lpemu.formats.record import BF16, FP16, FP32, TF32, Format
 from lpemu.judge import constants
 from lpemu.judge.sums import coarse_error, coarse_forms, coarse_statement, sixteen_bit_formats
 from lpemu.kinds.attention.emulate.plan import LOG2_E, make_plan, p_factor, p_format
@@ -248,7 +248,8 @@ def _unit_weight(band: Band, state: Softmax, order: int, tile: int, device: Devi
 def underflow_step(problem: Attention, state: Softmax, forms: Mapping[str, Any]) -> Tensor | None:
     """The step between subnormal values of P, as a weight, where the kernel cannot scale P clear of them."""
     xp, format = library_of(state.lse), weight_format(problem, forms)
-    factor = forms[STATED_P].factor if STATED_P in forms else None
+    # No kernel scales a P of fp16.
+    factor = forms[STATED_P].factor if STATED_P in forms else 1 if format == FP16 else None
     if factor is None and format.exponent_bits >= 4:
         return None
     # With so few exponents, P underflows even under the best scale.

@@ -121,9 +121,10 @@ def _flags(command: str) -> dict[str, str]:
         if "=" not in word and re.search(r"tile_example|fmha|\$\{?EXE", word)
     ]
     first_flag = next((n for n, word in enumerate(words) if _FLAG.fullmatch(word)), 0)
-    start = (
-        programs[0] + 1 if programs else 0 if any(x[:1] == "-" for x in words[:first_flag]) else first_flag
+    is_name = not any(
+        x.startswith("-") or x.partition("=")[0] in field_types(CkFlags) for x in words[:first_flag]
     )
+    start = programs[0] + 1 if programs else first_flag * is_name
     if programs and "bwd" in words[programs[0]].rpartition("/")[2]:
         raise ValueError(
             f"{words[programs[0]]} is the backward pass; lpemu takes tile_example_fmha_fwd's flags"

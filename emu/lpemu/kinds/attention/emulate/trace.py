@@ -43,6 +43,8 @@ class TileTrace:
     max: np.float32
     sum: np.float32
     rescale: np.float32
+    # The running sum of the rounded P, where the recipe keeps that beside the other.
+    rounded_sum: np.float32 | None
     p: Array
     p_codes: Array
     # One E8M0 code per group of keys, or None where P has no group scales.
@@ -57,11 +59,13 @@ class Trace:
     evidence: str | None
 
     def __repr__(self) -> str:
-        lines = [f"{'keys':>13} {'max':>14} {'rescale':>14} {'sum':>14}  P's E8M0 codes"]
+        lines = [f"{'keys':>13} {'max':>14} {'rescale':>14} {'sum':>14} {'rounded sum':>14}  P's E8M0 codes"]
         for tile in self.tiles:
             keys = f"{tile.start}..{tile.start + len(tile.p) - 1}"
             scales = "none" if tile.p_scales is None else " ".join(map(str, tile.p_scales))
-            lines.append(f"{keys:>13} {tile.max:14.8g} {tile.rescale:14.8g} {tile.sum:14.8g}  {scales}")
+            rounded = "none" if tile.rounded_sum is None else f"{tile.rounded_sum:.8g}"
+            figures = " ".join(f"{x:14.8g}" for x in (tile.max, tile.rescale, tile.sum))
+            lines.append(f"{keys:>13} {figures} {rounded:>14}  {scales}")
         return "\n".join(
             [
                 *lines,
@@ -101,15 +105,16 @@ def _empty_job(plan: Plan, row: int) -> TraceJob:
     keys = plan.recipe.key_tile
     most = plan.problem.key_columns // keys + 2
     scores, p, rounded_p, p_scales = np.zeros((4, most, keys), np.float32)
-    return TraceJob(row, np.full(most, -1), scores, p, rounded_p, p_scales, np.zeros((most, 3), np.float32))
+    return TraceJob(row, np.full(most, -1), scores, p, rounded_p, p_scales, np.zeros((most, 4), np.float32))
 
 
 def _tile(plan: Plan, job: TraceJob, split: int, number: int) -> TileTrace:
     recipe, p, scales = plan.recipe, job.p[number], None
     if recipe.p_scaling == "group":
         scales = encode(job.p_scales[number, : len(p) // recipe.p_group], E8M0)
-    peak, rescale, total = job.running[number]
+    peak, rescale, total, rounded = job.running[number]
+    rounded = rounded if recipe.sum_of == "both" else None
     codes = encode(job.rounded_p[number], p_format(plan.problem, recipe))
     return TileTrace(
-        split, int(job.starts[number]), job.scores[number], peak, total, rescale, p, codes, scales
+        split, int(job.starts[number]), job.scores[number], peak, total, rescale, rounded, p, codes, scales
     )

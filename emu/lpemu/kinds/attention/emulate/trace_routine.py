@@ -3,11 +3,22 @@
 from lpemu.kinds.attention.emulate.job import TileView
 from lpemu.kinds.attention.emulate.softmax_routine import joined_sum
 from lpemu.kinds.attention.emulate.trace import TraceJob
-from lpemu.native.compiler import record_reader
+from lpemu.native.compiler import compiled, record_reader
 from lpemu.native.cpu import LANES
-from lpemu.native.simd import load, store
+from lpemu.native.simd import Pointer, load, store
 
 _read_job = record_reader(TraceJob)
+
+
+@compiled
+def _joined(view: TileView, sums: Pointer, lane: int) -> float:
+    """From a copy, as joining overwrites its terms."""
+    copy, count = view.work.tile_sums, view.softmax.sum_lanes
+    for index in range(count):
+        store(copy, index * LANES, load(sums, (lane // LANES * count + index) * LANES))
+    store(copy, 0, joined_sum(view.softmax, copy))
+    total: float = copy[lane % LANES]
+    return total
 
 
 def observe(view: TileView, number: int, count: int) -> None:
@@ -27,13 +38,7 @@ def observe(view: TileView, number: int, count: int) -> None:
             job.p_scales[number * keys + group] = work.p_scales[
                 panel * view.pv_depth + group * LANES + within
             ]
-        for index in range(softmax.sum_lanes):
-            store(
-                work.tile_sums,
-                index * LANES,
-                load(work.partial_sums, (panel * softmax.sum_lanes + index) * LANES),
-            )
-        store(work.tile_sums, 0, joined_sum(softmax, work.tile_sums))
-        job.running[3 * number] = work.maxima[lane]
-        job.running[3 * number + 1] = work.rescales[lane]
-        job.running[3 * number + 2] = work.tile_sums[within]
+        job.running[4 * number] = work.maxima[lane]
+        job.running[4 * number + 1] = work.rescales[lane]
+        job.running[4 * number + 2] = _joined(view, work.partial_sums, lane)
+        job.running[4 * number + 3] = _joined(view, work.rounded_sums, lane)
