@@ -397,9 +397,8 @@ class Row:
     def answer(self):
         recipe, keys, size = self.recipe, self.k.length, self.recipe.key_tile
         first_row = self.i - self.i % recipe.row_tile
-        tiles = tile_starts(
-            *tile_range(self.problem.mask, *self.lengths, first_row, recipe.row_tile, size), size
-        )
+        skipping = self.problem.mask if recipe.skips_hidden_tiles else None
+        tiles = tile_starts(*tile_range(skipping, *self.lengths, first_row, recipe.row_tile, size), size)
         if recipe.splits == 1:
             return self.walk(tiles, range(keys), self.sink)
         share = max(1, math.ceil(keys / recipe.splits))

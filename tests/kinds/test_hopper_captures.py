@@ -54,6 +54,15 @@ def test_the_recipe_gives_the_librarys_bits(name):
         assert lp.get_recipe("torch-flash-sm90").resolved(problem).splits == (grid[1] if merged else 1)
 
 
+def test_a_kernel_that_visits_hidden_tiles_turns_minus_zero_into_zero():
+    problem = library_cases.problem_of(library_cases.random_case("triton", 432))
+    recipe = lp.get_recipe(RECIPES["triton"])
+    from_the_h200 = "cb58b29df203a88f43c28b75b05f6695"
+    for skips in (False, True):
+        out = lp.emulate(problem, recipe.replace(skips_hidden_tiles=skips)).out
+        assert (hashlib.sha256(out.tobytes()).hexdigest()[:32] == from_the_h200) != skips
+
+
 @pytest.mark.parametrize("name", OTHER_ALGORITHM)
 def test_another_algorithm_is_not_claimed_not_failed_and_identified(name):
     problem, out = captured(name)

@@ -103,6 +103,7 @@ def draw_recipe(rng, target, format):
         row_tile=pick(rng, 1, 4, 16, 64, 128),
         key_tile=pick(rng, 32, 64, 128),
         key_order=pick(rng, "ascending", "descending"),
+        skips_hidden_tiles=pick(rng, True, True, False),
         splits=pick(rng, 1, 1, 2, 5),
         split_by=pick(rng, "keys", "tiles", "turns"),
         default_scale=pick(rng, "float32", "float64"),

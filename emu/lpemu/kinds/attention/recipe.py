@@ -34,6 +34,8 @@ class AttentionRecipe(Recipe):
     row_tile: int | None = None
     key_tile: int | None = None
     key_order: Literal["ascending", "descending"] = "ascending"
+    # Whether the walk leaves out the tiles that the mask hides from all of its rows.
+    skips_hidden_tiles: bool = True
     # Split-KV: the splits take equal shares of the keys or of the tiles, or take turns at the tiles. A merge adds
     # the sink once. With 0, FlashAttention-2's rule chooses the count for a GPU with this many `processors`.
     splits: int = 1

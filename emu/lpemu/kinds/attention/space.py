@@ -141,6 +141,8 @@ def moves(problem: Attention, targets: list[Target]) -> list[list[Change]]:
     ]
     details += every(multiplier_order=("in_turn", "descales_first", "log2e_last"), scale_scores=(False, True))
     details += every(pv_sum=("chain", "promoted", "fused")) + every(fuse_offset=(False, True))
+    if problem.mask is not None:
+        details += every(skips_hidden_tiles=(True, False))
     if is_biased(problem):
         details += every(fuse_bias=("neither", "score", "bias"))
     if problem.descales == "bs":

@@ -45,7 +45,7 @@ def walk(
     recipe: ResolvedAttention, mask: Mask | None, queries: int, keys: int, row: int, split: int
 ) -> list[Run]:
     """The prefix phase, if there is one, and then the window. Wholly masked tiles in them are visited too."""
-    tile = recipe.key_tile
+    tile, mask = recipe.key_tile, mask if recipe.skips_hidden_tiles else None
     prefix_end, start, end = tile_range(mask, queries, keys, row, recipe.row_tile, tile)
     count = prefix_end // tile + int((end - start + tile - 1) / tile)
     prefix_count = min(prefix_end // tile, count)
