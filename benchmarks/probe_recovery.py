@@ -27,6 +27,8 @@ from lpemu.targets.record import Unit
 
 SECONDS_ALLOWED = 20
 K = 128
+# As in `lpemu probe`.
+FRESH = 1_000_000
 
 
 def device_dot(unit: Unit) -> Callable[..., np.ndarray]:
@@ -67,7 +69,7 @@ def recover(unit: Unit) -> Unit:
         "scale_block": unit.scale_block,
         "scale_format": unit.scale_formats[0],
     }
-    return lp.probe(device_dot(unit), unit.formats[0], K, **options).units[0]
+    return lp.probe(device_dot(unit), unit.formats[0], K, fresh=FRESH, **options).units[0]
 
 
 @functools.lru_cache(maxsize=1)

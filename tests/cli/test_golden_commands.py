@@ -139,7 +139,7 @@ def test_bits_matter_only_when_asked_for_on_an_assumed_target(lpemu, case):
     verdict = json.loads(loose.out)
     assert (verdict["status"], verdict["exact"], verdict["evidence"]) == ("pass", False, "assumed")
     assert "judged as they are" in verdict["notes"][0]
-    np.save("other.npy", lp.emulate(case.problem, case.recipe.replace(p_scaling="fixed", p_factor=200)).out)
+    np.save("other.npy", lp.emulate(case.problem, case.recipe.replace(p_scaling="fixed", p_factor=448)).out)
     assert [
         lpemu(f"check case.safetensors other.npy {x}").status for x in ("", "--no-recipe", "--criteria ck")
     ] == [1, 0, 0]

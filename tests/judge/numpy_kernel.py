@@ -11,7 +11,16 @@ def floored_product(a, b):
     return (np.floor(products / grid) * grid).sum(axis=1)
 
 
-def flash(problem, tile=128, reverse=False, p_scale="group", product=np.matmul, sum_rounded=False, **wrong):
+def flash(
+    problem,
+    tile=128,
+    reverse=False,
+    p_scale="group",
+    product=np.matmul,
+    sum_rounded=False,
+    late_sink=False,
+    **wrong,
+):
     """For batch mode, per-tensor descales and a bottom-right window. `wrong` changes sink, left or truncate."""
     q, k, v = (x.astype(np.float64) for x in problem.inputs)
     qd, kd, vd = (
@@ -28,16 +37,20 @@ def flash(problem, tile=128, reverse=False, p_scale="group", product=np.matmul, 
     for batch, head in np.ndindex(q.shape[:2]):
         kv = batch, head // (q.shape[1] // k.shape[1])
         logits = np.where(seen, product(q[batch, head], k[kv].T) * qd * kd * problem.softmax_scale, -np.inf)
-        peak = np.full((queries, 1), -1e30 if sinks is None else float(sinks[head]))
-        total = np.full((queries, 1), float(sinks is not None))
+        peak = np.full((queries, 1), -1e30 if sinks is None or late_sink else float(sinks[head]))
+        total = np.full((queries, 1), float(sinks is not None and not late_sink))
+        unrounded = np.zeros((queries, 1))
         for start in range(0, keys, tile)[:: -1 if reverse else 1]:
             scores = logits[:, start : start + tile]
             new_peak = np.maximum(peak, scores.max(axis=1, keepdims=True))
             p, rescale = np.exp(scores - new_peak), np.exp(peak - new_peak)
             rounded = _round_p(p, p_scale, wrong.get("truncate", False))
             total = total * rescale + (rounded if sum_rounded else p).sum(axis=1, keepdims=True)
+            unrounded = unrounded * rescale + p.sum(axis=1, keepdims=True)
             out[batch, head] = out[batch, head] * rescale + product(rounded, v[kv][start : start + tile])
             peak = new_peak
+        if late_sink:
+            total *= 1 + np.exp(float(sinks[head]) - peak) / unrounded
         out[batch, head] *= vd / total
     return out.astype(np.float32).astype(ml_dtypes.bfloat16)
 

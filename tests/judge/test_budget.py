@@ -133,7 +133,10 @@ def test_float32_stages_stay_small_under_every_option(case, recipe):
     options = {"queries": 70, "keys": 150, "dim": 32, "kv_block": 128, "out_format": "fp32"} | PROBLEMS[case]
     problem = lp.random_attention(2, **options)
     budget = lp.budget(problem, RECIPES[recipe])
-    assert all(0 < budget[name].rms < 2e-6 for name in ("first product", "exp2", "second product"))
+    # gfx950 keeps 13 bits of each product.
+    most = 2.0**-12 if recipe == "gfx950" else 2e-6
+    assert all(0 < budget[name].rms < most for name in ("first product", "second product"))
+    assert 0 < budget["exp2"].rms < 2e-6
     assert (budget.dominant.name, budget["output rounding"].rms) == ("P quantization", 0)
     actual = lp.emulate(problem, RECIPES[recipe]).out - lp.truth(problem).out
     np.testing.assert_allclose(sum(stage.error for stage in budget), actual, atol=1e-14)

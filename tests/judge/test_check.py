@@ -56,12 +56,13 @@ def test_the_emulation_passes_exactly_and_shows_its_margin(problem, correct):
 
 
 @pytest.mark.parametrize("product", [np.matmul, floored_product])
-def test_a_strangers_kernel_with_the_same_recipe_passes_with_other_bits(problem, product):
-    out = flash(problem, product=product)
-    verdict = lp.check(problem, out, RECIPE)
+@pytest.mark.parametrize("recipe", [RECIPE, "ck-gfx1250-seeded-sink"])
+def test_a_strangers_kernel_with_the_same_recipe_passes_with_other_bits(problem, product, recipe):
+    out = flash(problem, product=product, sum_rounded=recipe == RECIPE, late_sink=recipe == RECIPE)
+    verdict = lp.check(problem, out, recipe)
     assert verdict.ok, verdict
     assert not verdict.exact
-    assert failed(lp.check(problem, out, RECIPE, exact=True)) == {"bits"}
+    assert failed(lp.check(problem, out, recipe, exact=True)) == {"bits"}
 
 
 @pytest.mark.parametrize("tile", [32, 512])
@@ -310,6 +311,6 @@ def test_an_unconfirmed_coarse_model_widens_the_allowance(problem):
         unit = Unit(("e4m3fn",), AlignedSum(128, bits, "down", "nearest_even", late_c=LateC()))
         return lp.get_recipe(RECIPE).replace(target=lp.Target("probed", (unit,), Exp2("rdna")))
 
-    out = lp.emulate(problem, recipe(7)).out
+    out = lp.emulate(problem, recipe(9)).out
     assert lp.check(problem, out, RECIPE).status == "fail"
-    assert lp.check(problem, out, recipe(8)).ok
+    assert lp.check(problem, out, recipe(10)).ok

@@ -10,6 +10,8 @@ from lpemu.judge.faults import catalogue
 from tests.judge.numpy_kernel import flash, floored_product
 
 RECIPE = "ck-gfx1250"
+# What `flash` computes by default.
+SEEDED = "ck-gfx1250-seeded-sink"
 SMALL = {"heads": 4, "kv_heads": 2, "queries": 70, "keys": 420, "dim": 32, "sink": True}
 # Faults that the default case cannot have.
 SPECIAL_CASES = {
@@ -38,7 +40,7 @@ def test_every_fault_is_rejected_and_named(fault):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "kernel"), [(RECIPE, {"product": floored_product}), (None, {"tile": 64, "p_scale": 256})]
+    ("recipe", "kernel"), [(SEEDED, {"product": floored_product}), (None, {"tile": 64, "p_scale": 256})]
 )
 @pytest.mark.parametrize("fault", ["sink-dropped", "sink-counted-twice", "window-off-by-one", "p-truncated"])
 def test_a_fault_in_a_strangers_kernel_is_named(recipe, kernel, fault):
@@ -52,10 +54,10 @@ def test_a_fault_in_a_strangers_kernel_is_named(recipe, kernel, fault):
     assert lp.explain(problem, flash(problem, **kernel, **wrong), recipe)[0].name == fault
 
 
-@pytest.mark.parametrize("recipe", [RECIPE, None])
+@pytest.mark.parametrize("recipe", [SEEDED, None])
 def test_nothing_is_blamed_for_a_sound_output_noise_or_an_unknown_fault(recipe):
     problem = case(descales="pt", batch=1, mask="b:40,0")
-    correct = lp.emulate(problem, RECIPE)
+    correct = lp.emulate(problem, SEEDED)
     noisy = correct.unrounded + np.random.default_rng(0).normal(
         0, 0.3 * correct.unrounded.std(), problem.out_shape
     )
@@ -79,7 +81,7 @@ def test_the_gain_is_fitted_and_yields_to_a_mechanism_that_fits_as_well():
     assert float(suspect.form.split()[1]) == pytest.approx(0.8312, abs=1e-4)
 
     problem = dataclasses.replace(problem, v_descale=2.0**-7 * 1.25)
-    first, second = lp.explain(problem, lp.inject(problem, RECIPE, "gain", gain=0.8).out, RECIPE)
+    first, second = lp.explain(problem, lp.inject(problem, SEEDED, "gain", gain=0.8).out, SEEDED)
     assert (first.name, first.ties, second.name) == ("v-descale-truncated", ("gain",), "gain")
     assert "cannot tell it from gain" in str(first)
 
@@ -164,7 +166,7 @@ def test_a_slip_in_a_users_fault_is_bad_input(monkeypatch):
 def test_a_gain_is_not_blamed_for_a_small_part_of_another_error():
     problem = case(descales="pt", batch=1, mask=None)
     warmer = dataclasses.replace(problem, scale=problem.softmax_scale * 1.02)
-    explanation = lp.explain(problem, lp.emulate(warmer, RECIPE).out, RECIPE)
+    explanation = lp.explain(problem, lp.emulate(warmer, SEEDED).out, SEEDED)
     assert (explanation.verdict.status, list(explanation)) == ("fail", [])
 
 

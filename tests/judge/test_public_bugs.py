@@ -7,7 +7,7 @@ import pytest
 
 import lpemu as lp
 
-CK = lp.get_recipe("ck-gfx1250")
+CK, SEEDED = lp.get_recipe("ck-gfx1250"), lp.get_recipe("ck-gfx1250-seeded-sink")
 
 
 def one_query(logits, values, **options):
@@ -45,9 +45,11 @@ def test_a_descale_does_not_scale_the_sink():
     """ROCm/rocm-libraries pull request 11526."""
     problem = one_query([0], [1], sink=1.0, q_descale=2.0)
     assert_answer(lp.truth(problem), 1 / (1 + math.e), math.log(1 + math.e))
-    # P is 1/e, which rounds to 0.375 in e4m3.
-    assert_answer(lp.emulate(problem, CK), 0.375 / (1 + 1 / math.e), math.log(1 + math.e))
-    assert_caught(problem, CK, "sink-descale-unfolded", 0.140625 / (1 + math.e**-2))
+    assert_answer(lp.emulate(problem, CK), 1 / (1 + math.e), math.log(1 + math.e))
+    assert_caught(problem, CK, "sink-descale-unfolded", 1 / (1 + math.e**2))
+    # With the sink first, P is 1/e, which rounds to 0.375 in e4m3.
+    assert_answer(lp.emulate(problem, SEEDED), 0.375 / (1 + 1 / math.e), math.log(1 + math.e))
+    assert_caught(problem, SEEDED, "sink-descale-unfolded", 0.140625 / (1 + math.e**-2))
     for hiding in ({"sink": 1.0, "q_descale": 1.0}, {"sink": 0.0, "q_descale": 2.0}):
         outcomes = {row.fault: row.outcome for row in lp.coverage(one_query([0], [1], **hiding), CK)}
         assert outcomes["sink-descale-unfolded"] == "no effect"
@@ -57,7 +59,8 @@ def test_a_stale_maximum_must_not_clip_p():
     """Dao-AILab/flash-attention issue 2716."""
     problem = one_query([0, *[-math.inf] * 127, 3 * math.log(2)], [0] * 128 + [1])
     assert_answer(lp.emulate(problem, CK), 8 / 9, math.log(9))
-    assert_caught(problem, CK, "p-clipped", 448 / 2304)
+    assert_caught(problem, SEEDED, "p-clipped", 448 / 2304)
+    assert_caught(problem, CK, "p-clipped", 448 / (448 + 256))
     assert lp.inject(problem, CK, "p-clipped").lse.item() == pytest.approx(math.log(9))
 
 

@@ -97,9 +97,9 @@ def test_scales_are_in_vector_registers(arch, source):
 @pytest.mark.parametrize("source", SOURCES)
 def test_no_multiply_add_is_fused_unless_the_source_says_so(arch, source):
     per_lane = 16 * 16 // ARCHS[arch].wave
-    # Attention fuses the exponent of each score and of the rescale, and the update of the row sum.
+    # Attention fuses the exponent of each score and of the rescale, and the updates of both row sums, and the sink's.
     # A GEMM fuses the multiplication by block descales.
-    intended = {"attention": 8 * per_lane + 2, "gemm": per_lane, "convert": 0}[source]
+    intended = {"attention": 8 * per_lane + 4, "gemm": per_lane, "convert": 0}[source]
     counts = {entry: fmas_outside_divisions(code) for entry, code in listing(source, arch).items()}
     assert counts == dict.fromkeys(counts, intended)
 

@@ -49,3 +49,10 @@ def with_output(
     return dataclasses.replace(
         result, out=round_output(unrounded, main_output(problem).format, rounding), unrounded=unrounded
     )
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerTo(Result):
+    """One right result of a changed problem, of which any other shows the same fault."""
+
+    problem: Any = None

@@ -145,5 +145,6 @@ def test_bad_generator_options(options, message):
 
 def test_a_batch_with_one_weight_is_labelled_as_the_one_product_that_torch_makes_of_it():
     x, w = (lp.cast(np.zeros(shape), "bf16") for shape in ((3, 8, 4096), (4096, 32)))
-    evidence = [lp.get_recipe("cublas-sm90").resolved(lp.Gemm(x, b)).evidence for b in (w, np.stack([w] * 3))]
+    problems = [lp.Gemm(x, b, out_format="bf16") for b in (w, np.stack([w] * 3))]
+    evidence = [lp.get_recipe("cublas-sm90").resolved(problem).evidence for problem in problems]
     assert evidence == ["assumed", "measured"]

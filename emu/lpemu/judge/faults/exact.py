@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from lpemu.core.compute import truth
+from lpemu.core.fault import AnswerTo
 from lpemu.core.kind import Comparison, Exact
 from lpemu.core.prediction import Grid
 from lpemu.core.problem import Problem
+from lpemu.core.result import Result
 from lpemu.core.verdict import Verdict
 from lpemu.judge.faults.catalogue import faults_for
 from lpemu.judge.faults.explanation import Explanation, Suspect
@@ -22,18 +24,26 @@ def explain_exact(
 ) -> Explanation:
     seen, fits = judging.compare(problem, outputs), []
     correct = judging.nearest(problem, outputs) if judging.nearest else truth(problem)
+
+    def share(result: Result) -> float:
+        if isinstance(result, AnswerTo) and not any(
+            x.wrong.any() for x in judging.compare(result.problem, outputs).values()
+        ):
+            return 1.0
+        return _share(seen, judging.compare(problem, result.outputs))
+
     for fault in faults_for(problem.kind).values() if verdict.status == "fail" else ():
         forms = fault.forms(problem, None, correct)
-        shares = {form: _share(seen, judging.compare(problem, result.outputs)) for form, result in forms}
+        shares = {form: share(result) for form, result in forms}
         if shares and max(shares.values()) >= _CLEAR_SHARE:
             form = max(shares, key=shares.__getitem__)
             fits.append((shares[form], fault, form))
-    best = [fit for fit in fits if fit[0] == max(share for share, _, _ in fits)]
+    best = [fit for fit in fits if fit[0] == max(other[0] for other in fits)]
     suspects = [
         Suspect(
-            fault.name, fault.description, form, share, tuple(x.name for _, x, _ in best if x is not fault)
+            fault.name, fault.description, form, part, tuple(x.name for _, x, _ in best if x is not fault)
         )
-        for share, fault, form in best
+        for part, fault, form in best
     ]
     name = next((name for name, x in seen.items() if x.wrong.any()), next(iter(seen)))
     errors = seen[name].wrong.reshape(1, -1, seen[name].wrong.shape[-1]).astype(np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lpemu.core.fault import Forms
+from lpemu.core.fault import AnswerTo, Forms
 from lpemu.core.result import Result
 from lpemu.formats.arrays import codes_of
 from lpemu.judge.faults.strides import stride_fault
@@ -45,7 +45,7 @@ def _stride_in_elements(transfer: Transfer, recipe: None, correct: Result) -> Fo
     for form, faulty in faulty_transfers(transfer):
         # Where the device would have faulted too, it leaves no output to explain.
         with contextlib.suppress(AccessFault):
-            yield form, Result(codes_of(faulty.result()))
+            yield form, AnswerTo(codes_of(faulty.result()), problem=faulty)
 
 
 FAULTS = (stride_fault(_stride_in_elements),)

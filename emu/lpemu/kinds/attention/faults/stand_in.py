@@ -25,7 +25,8 @@ _PLAIN_RECIPE = AttentionRecipe(
 def stand_in_recipe(problem: Attention) -> ResolvedAttention | None:
     """The first that accepts the problem, if any does."""
     any_v_descale = _PLAIN_RECIPE.replace(v_block_descale="per_tile", key_tile=16)
-    for recipe in (RECIPES["ck-gfx1250"], RECIPES["ck-gfx942"], _PLAIN_RECIPE, any_v_descale):
+    # Most kernels sum the unrounded P and start from the sink, as CK's earlier one does.
+    for recipe in (RECIPES["ck-gfx1250-seeded-sink"], RECIPES["ck-gfx942"], _PLAIN_RECIPE, any_v_descale):
         try:
             return make_plan(problem, recipe.resolved(problem)).recipe
         except (ValueError, TypeError):
