@@ -27,8 +27,8 @@ from lpemu.targets.record import Unit
 
 SECONDS_ALLOWED = 20
 K = 128
-# As in `lpemu probe`.
-FRESH = 1_000_000
+# As in `lpemu probe`. A rare join of two groups needs that many to show.
+COMMAND_FRESH = 1_000_000
 
 
 def device_dot(unit: Unit) -> Callable[..., np.ndarray]:
@@ -63,13 +63,13 @@ def experiment_for(unit: Unit) -> Experiment:
     )
 
 
-def recover(unit: Unit) -> Unit:
+def recover(unit: Unit, fresh: int = 100_000) -> Unit:
     options = {
         "accumulator": unit.accumulator,
         "scale_block": unit.scale_block,
         "scale_format": unit.scale_formats[0],
     }
-    return lp.probe(device_dot(unit), unit.formats[0], K, fresh=FRESH, **options).units[0]
+    return lp.probe(device_dot(unit), unit.formats[0], K, fresh=fresh, **options).units[0]
 
 
 @functools.lru_cache(maxsize=1)
@@ -87,12 +87,12 @@ def differences(hidden: Unit, found: Unit, batches: int = 49) -> int:
     return int((ours != theirs).sum())
 
 
-def _row(work: str, units: Iterable[tuple[Unit, object]]) -> Row:
+def _row(work: str, units: Iterable[tuple[Unit, object]], **options: int) -> Row:
     seconds, failed = [], []
     for unit, label in sorted(units, key=lambda pair: str(experiment_for(pair[0]))):
         start = time.process_time()
         try:
-            found = recover(unit)
+            found = recover(unit, **options)
             seconds.append(time.process_time() - start)
             if count := differences(unit, found):
                 failed.append(f"{label} {experiment_for(unit)} ({count} in a million differ)")
@@ -114,7 +114,7 @@ def rows() -> Iterator[Row]:
         yield _row("probing each built-in GPU unit", built_in_units().items())
         yield _row("probing 100 random units", ((random_unit(seed), f"seed {seed}") for seed in range(100)))
         like_gfx950 = ((random_joined_unit(seed), f"seed {seed}") for seed in range(100))
-        yield _row("probing 100 random units of gfx950's family", like_gfx950)
+        yield _row("probing 100 random units of gfx950's family", like_gfx950, fresh=COMMAND_FRESH)
 
 
 if __name__ == "__main__":

@@ -3,21 +3,15 @@
 On a GPU these need `fa3-fwd` and `gpt-oss` installed, and vLLM's sources unpacked on the path.
 """
 
-import enum
 import functools
-import importlib.abc
-import importlib.machinery
-import importlib.util
-import sys
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import MagicMock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.packages import vllm
 from benchmarks.verdicts.cases import Inputs
 
 
@@ -94,60 +88,8 @@ def gpt_oss(inputs):
     )
 
 
-_VLLM_FILES = (
-    "v1.attention.ops.triton_unified_attention",
-    "v1.attention.ops.triton_attention_helpers",
-    "model_executor.layers.quantization.compressed_tensors.triton_scaled_mm",
-    "model_executor.layers.quantization.utils.fp8_utils",
-    "model_executor.determinism.batch_invariant",
-)
-
-
-class _VllmKernelsAlone(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Loads vLLM's kernel files as they are. Its engine, which they import but do not need, is mocked."""
-
-    def find_spec(self, name, path, target=None):
-        if name.removeprefix("vllm.") in _VLLM_FILES:
-            files = (Path(folder, *name.split(".")).with_suffix(".py") for folder in sys.path)
-            return importlib.util.spec_from_file_location(name, next(filter(Path.exists, files)))
-        return (
-            importlib.machinery.ModuleSpec(name, self, is_package=True)
-            if name.split(".")[0] == "vllm"
-            else None
-        )
-
-    def exec_module(self, module):
-        import triton
-
-        platform = MagicMock(
-            **{f"is_{x}.return_value": False for x in ("rocm", "xpu", "device_capability_family")}
-        )
-        platform.fp8_dtype.return_value = torch.float8_e4m3fn
-        modes = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
-        vars(module).update(
-            triton=triton,
-            tl=triton.language,
-            current_platform=platform,
-            VLLM_BATCH_INVARIANT=False,
-            KVQuantMode=enum.IntEnum("KVQuantMode", modes, start=0),
-            use_tensor_descriptor=lambda _=None: False,
-            num_compute_units=lambda index=0: torch.cuda.get_device_properties(index).multi_processor_count,
-            get_max_shared_memory_bytes=lambda: 200_000,
-            get_device_name_as_file_name=lambda: "none",
-            _get_matmul_config=lambda m, n, k, dtype, default: default,
-            __getattr__=lambda name: MagicMock(name=name),
-        )
-
-
-@functools.cache
-def vllm(index):
-    if not any(isinstance(finder, _VllmKernelsAlone) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _VllmKernelsAlone())
-    return importlib.import_module(f"vllm.{_VLLM_FILES[index]}")
-
-
 def vllm_paged(inputs, page=16, segments=16):
-    module, (q, k, v) = vllm(0), (x[0].transpose(0, 1).contiguous() for x in inputs.tensors)
+    module, (q, k, v) = vllm("triton_unified_attention"), (x[0].transpose(0, 1).contiguous() for x in inputs.tensors)
     pages, ints = -(-len(k) // page), functools.partial(torch.tensor, dtype=torch.int32, device=q.device)
     table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).to(q.device)
 
@@ -162,7 +104,8 @@ def vllm_paged(inputs, page=16, segments=16):
         *(
             True,
             (-1, -1),
-            table.int()[None],
+            # The kernel reads the table to the end of its last tile of keys.
+            torch.nn.functional.pad(table.int(), (0, 8))[None],
             0,
             *(x if x is None else x.reshape(1, 1) for x in inputs.descales),
         ),
@@ -188,15 +131,15 @@ def scaled_mm(inputs, fast=False, out=torch.bfloat16):
 
 
 def vllm_scaled_mm(inputs):
-    return vllm(2).triton_scaled_mm(inputs.tensors[0], inputs.tensors[1].T, *inputs.descales, torch.bfloat16)
+    return vllm("triton_scaled_mm").triton_scaled_mm(inputs.tensors[0], inputs.tensors[1].T, *inputs.descales, torch.bfloat16)
 
 
 def vllm_block_mm(inputs):
-    return vllm(3).w8a8_triton_block_scaled_mm(*inputs.tensors, *inputs.descales, [128, 128], torch.bfloat16)
+    return vllm("fp8_utils").w8a8_triton_block_scaled_mm(*inputs.tensors, *inputs.descales, [128, 128], torch.bfloat16)
 
 
 def vllm_matmul(inputs):
-    return vllm(4).matmul_persistent(inputs.tensors[0], inputs.tensors[1].T)
+    return vllm("batch_invariant").matmul_persistent(inputs.tensors[0], inputs.tensors[1].T)
 
 
 def _each(name, run, formats, count, *rest):

@@ -1,3 +1,4 @@
+from lpemu import amdgpu as amdgpu
 from lpemu import kernels as kernels
 from lpemu import plots as plots
 from lpemu import tensix as tensix

@@ -110,7 +110,7 @@ def _run(name: str, options: dict[str, Any]) -> "Report":
 def fuzz(
     kernel: Annotated[str, typer.Argument(help=_KERNEL_HELP)],
     backend: Annotated[
-        str | None, typer.Option(help="For a shipped kernel: host (default), amd or cuda.")
+        str | None, typer.Option(help="For a shipped kernel: host (default), isa, amd or cuda.")
     ] = None,
     arch: Annotated[
         str | None, typer.Option(help="gfx1250, gfx950, gfx942, sm90. Default: the GPU's.")
@@ -120,7 +120,7 @@ def fuzz(
         str | None,
         typer.Option(help="What a function computes: attention (default), gemm, rope, quantize or tile."),
     ] = None,
-    device: Annotated[str | None, typer.Option(help="Hand a function torch tensors on this device.")] = None,
+    device: Annotated[str | None, typer.Option(help="Hand a function torch tensors on this device; gfx950 and the like emulate that GPU.")] = None,
     recipe: Annotated[str | None, typer.Option(help="The kernel's recipe: a name or a .toml file.")] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Demand the recipe's bits on any target.")] = False,
     allow: Allow = None,

@@ -23,6 +23,7 @@ def _report(finding: "Finding") -> None:
 
 
 def _fit(capture: "Capture", capture_path: Path, output: Path) -> int:
+    from lpemu.kernels.archs import ON_CPU
     from lpemu.probing.assemble import fit_capture
     from lpemu.targets.target_file import save_target
 
@@ -32,7 +33,7 @@ def _fit(capture: "Capture", capture_path: Path, output: Path) -> int:
     save_target(output, content)
     unfitted = [finding.subject for finding in content.findings if not finding.fits]
     print(printable(f"wrote {output}; give that path wherever a target's name goes"))
-    if device.backend == "host":
+    if device.backend in ON_CPU:
         print("This was a rehearsal on the CPU. It says nothing about any GPU.")
     if unfitted:
         print(
@@ -68,7 +69,7 @@ def _take(taken: "Capture", steps: dict[str, "Step"], path: Path) -> tuple["Capt
 @app.command()
 def probe(
     backend: Annotated[
-        str | None, typer.Option(help="amd, cuda, or host for a rehearsal on the CPU. Default: the GPU's.")
+        str | None, typer.Option(help="amd, cuda, or host or isa for a rehearsal on the CPU. Default: the GPU's.")
     ] = None,
     arch: Annotated[
         str | None, typer.Option(help="gfx1250, gfx950, gfx942 or sm90. Default: the GPU's.")

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from lpemu.base.checks import look_up, unknown
 from lpemu.formats.record import E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, Format
 
-BACKENDS = ("host", "amd", "cuda")
+BACKENDS = ("host", "isa", "amd", "cuda")
+# These run on the CPU, so they say nothing about silicon.
+ON_CPU = ("host", "isa")
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,9 @@ class Arch:
 ARCHS = {
     arch.name: arch
     for arch in (
-        Arch("gfx1250", 32, "gfx1250", ("host", "amd"), scale_operands=True),
-        Arch("gfx950", 64, "gfx950", ("host", "amd"), scale_operands=True),
-        Arch("gfx942", 64, "gfx942", ("host", "amd"), scale_operands=False, e4m3=E4M3FNUZ, e5m2=E5M2FNUZ),
+        Arch("gfx1250", 32, "gfx1250", ("host", "isa", "amd"), scale_operands=True),
+        Arch("gfx950", 64, "gfx950", ("host", "isa", "amd"), scale_operands=True),
+        Arch("gfx942", 64, "gfx942", ("host", "isa", "amd"), scale_operands=False, e4m3=E4M3FNUZ, e5m2=E5M2FNUZ),
         Arch("sm90", 32, "sm90-mma", ("cuda",), scale_operands=False),
     )
 }

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lpemu.base import progress
@@ -19,7 +19,7 @@ from lpemu.base.atomic import replacing
 from lpemu.base.checks import unknown
 from lpemu.kernels.archs import Arch, get_arch
 from lpemu.kernels.errors import BuildError, Unavailable
-from lpemu.kernels.rocm import rocm_files
+from lpemu.amdgpu.rocm import rocm_files
 from lpemu.native.cache import cache_folder
 from lpemu.native.cpu import cpu_description
 
@@ -48,7 +48,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Binary:
-    """A shared library (host), a code object (amd) or a cubin (cuda), and what the compiler said of it."""
+    """A shared library (host), a code object (isa, amd) or a cubin (cuda), and what the compiler said of it."""
 
     path: Path
     arch: Arch
@@ -62,6 +62,7 @@ def shipped_sources() -> dict[str, Path]:
 
 
 def find_compiler(backend: str) -> tuple[str, ...]:
+    backend = "amd" if backend == "isa" else backend
     variable, usual, advice = _COMPILERS[backend]
     chosen = shlex.split(os.environ.get(variable, ""))
     of_rocm = rocm_files("lib/llvm/bin/clang", "llvm/bin/clang") if backend == "amd" else []
@@ -191,6 +192,8 @@ def build(
     Raises `Unavailable` without a compiler, and `BuildError` with the compiler's message if it fails.
     """
     record = get_arch(arch, backend)
+    if backend == "isa":
+        return replace(build(source, record.name, "amd", defines=defines, edits=edits, flags=flags), backend="isa")
     file = shipped_sources().get(os.fspath(source), Path(source).absolute())
     if not file.is_file():
         raise unknown("kernel source", os.fspath(source), [*shipped_sources(), "the path of a file"])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lpemu.kernels.errors import KernelError, Unavailable
-from lpemu.kernels.rocm import rocm_files
+from lpemu.amdgpu.rocm import rocm_files
 
 # Bytes on each side of every buffer. A multiple of 256, so that buffers stay aligned.
 GUARD_BYTES = 1024

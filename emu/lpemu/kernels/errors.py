@@ -2,25 +2,17 @@
 
 import traceback
 
-
-class Unavailable(OSError):
-    """This machine lacks a compiler, a runtime library or a GPU. Tests skip on it."""
+from lpemu.base.errors import KernelError as KernelError
+from lpemu.base.errors import KernelHang as KernelHang
+from lpemu.base.errors import Unavailable as Unavailable
 
 
 class BuildError(ValueError):
     """The compiler refused a source. The message holds what it printed."""
 
 
-class KernelError(RuntimeError):
-    """A kernel crashed, hung, failed to launch or wrote where it must not."""
-
-
 class KernelCrash(KernelError):
     """The process that ran the kernel died."""
-
-
-class KernelHang(KernelError):
-    """The kernel gave no result in time."""
 
 
 class Unsupported(ValueError):

@@ -6,11 +6,11 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+from lpemu.amdgpu.listing import objdump
 from lpemu.kernels.build import Binary
 from lpemu.kernels.errors import BuildError, Unavailable
-from lpemu.kernels.rocm import rocm_files
+from lpemu.amdgpu.rocm import rocm_files
 
-_DISASSEMBLERS = ("llvm-objdump-22", "llvm-objdump")
 # A gfx1250 kernel must start with a v_nop and one of these (llvm-project pull requests 208467 and 210874). A
 # prefetch whose address is "off" faults (llvm-project issue 217215).
 _FIRST_ACCESS = re.compile(r"global_wb|global_prefetch_b8(?!.*\boff\b)")
@@ -64,16 +64,9 @@ def resources(binary: Binary) -> list[Resources]:
 
 def disassemble(binary: Binary) -> dict[str, list[str]]:
     """The instructions of each entry of an AMD code object."""
-    if binary.backend != "amd":
+    if binary.backend not in ("isa", "amd"):
         raise ValueError(f"only amd builds can be disassembled, not {binary.backend} builds")
-    of_rocm = rocm_files("lib/llvm/bin/llvm-objdump", "llvm/bin/llvm-objdump")
-    tool = next(filter(None, map(shutil.which, (*of_rocm, *_DISASSEMBLERS))), None)
-    if tool is None:
-        raise Unavailable("disassembly needs llvm-objdump (Debian: llvm-22)")
-    done = subprocess.run([tool, "-d", binary.path], capture_output=True, text=True)
-    if done.returncode:
-        raise BuildError(f"{tool} could not read {binary.path.name}: {done.stderr.strip()}")
-    parts = re.split(r"^[0-9a-f]+ <(\w+)>:$", done.stdout, flags=re.MULTILINE)[1:]
+    parts = re.split(r"^[0-9a-f]+ <(\w+)>:$", objdump(binary.path), flags=re.MULTILINE)[1:]
     return {
         entry: re.findall(r"^\t(\w.*?)\s*//", text, re.MULTILINE)
         for entry, text in zip(parts[::2], parts[1::2], strict=True)

@@ -10,6 +10,7 @@ from lpemu.formats.arrays import Array
 from lpemu.formats.packing import pack
 from lpemu.formats.record import BF16, E2M1, E2M3, E3M2, E8M0, FP16, UE4M3, UE5M3, Format, get_format
 from lpemu.kernels import runner
+from lpemu.kernels.archs import ON_CPU
 from lpemu.kernels.convert import Converter
 from lpemu.kernels.runner import Output
 from lpemu.kernels.shipped import ShippedKernel
@@ -120,7 +121,7 @@ class ProbeKernel(ShippedKernel):
         }
         device = Device(
             f"the CPU's model of {self.arch.name}"
-            if self.backend == "host"
+            if self.backend in ON_CPU
             else runner.device_name(self.backend),
             stepping,
             self.binary.compiler,

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from lpemu import amdgpu
 from lpemu.base.checks import whole_number
 from lpemu.formats.arrays import Array
 from lpemu.kernels import drivers
@@ -57,6 +58,8 @@ if hasattr(os, "register_at_fork"):
 
 def device_name(backend: str) -> str:
     """The name of the GPU that launches go to. Raises `Unavailable` if there is none."""
+    if backend == "isa":
+        return "this CPU, which executes the machine code"
     return worker_for(backend).call(drivers.device_name, backend, timeout=TIMEOUT_SECONDS)
 
 
@@ -85,7 +88,7 @@ def amd_arch() -> str:
 
 def require_safe(binary: Binary) -> None:
     """Raises `Unavailable` without a GPU, or if the code could harm one."""
-    if not worker_for(binary.backend).running:
+    if binary.backend != "isa" and not worker_for(binary.backend).running:
         device_name(binary.backend)
     if reason := hazard(binary):
         raise Unavailable(reason)
@@ -93,6 +96,8 @@ def require_safe(binary: Binary) -> None:
 
 def device_stepping(backend: str) -> str:
     """That GPU's silicon revision, or "unknown"."""
+    if backend == "isa":
+        return "unknown"
     return worker_for(backend).call(drivers.device_stepping, backend, timeout=TIMEOUT_SECONDS)
 
 
@@ -136,6 +141,28 @@ def _marshal(argument: Any, position: int) -> bytes | bytearray:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _loaded(binary: Binary, entry: str) -> "amdgpu.Kernel":
+    return amdgpu.load(binary.path, entry)
+
+
+def _execute(
+    binary: Binary, entry: str, grid: Sequence[int], threads: int, arguments: Sequence[Argument], timeout: float
+) -> list[Array]:
+    """The machine checks every access, so it needs neither guards nor a process of its own."""
+
+    def given(argument: Argument, position: int) -> Any:
+        if isinstance(argument, Output):
+            return np.full(argument.nbytes, POISON[0], np.uint8).view(argument.dtype).reshape(argument.shape)
+        if isinstance(argument, np.ndarray):
+            return np.frombuffer(argument.tobytes(), np.uint8)
+        return _marshal(argument, position)
+
+    values = [given(argument, position) for position, argument in enumerate(arguments)]
+    _loaded(binary, entry).launch(grid, threads, values, timeout=timeout)
+    return [value for value, argument in zip(values, arguments, strict=True) if isinstance(argument, Output)]
+
+
 def launch(
     binary: Binary,
     entry: str,
@@ -154,6 +181,8 @@ def launch(
     if not 1 <= len(given) <= 3:
         raise ValueError(f"grid must have one to three extents, not {len(given)}")
     x, y, z = (whole_number(f"grid[{n}]", [*given, 1, 1][n], 0, most) for n, most in enumerate(_MOST_GROUPS))
+    if binary.backend == "isa":
+        return _execute(binary, entry, (x, y, z), threads, arguments, timeout)
     sent = [_marshal(argument, position) for position, argument in enumerate(arguments)]
     buffers = [
         (n, argument) for n, argument in enumerate(arguments) if isinstance(argument, np.ndarray | Output)

@@ -39,43 +39,56 @@ def thread_count() -> int:
 
 
 def share(
-    count: int, work: float, make_worker: Callable[[], Callable[[int, int], None]], task: str = ""
+    count: int,
+    work: float,
+    make_worker: Callable[[], Callable[[int, int], None]],
+    task: str = "",
+    stopped: threading.Event | None = None,
+    most_threads: int | None = None,
 ) -> None:
     """Cover `range(count)` with calls `worker(start, stop)`; each thread makes a worker of its own.
 
     `work` is the cost of the whole range in multiply-adds. With a `task`, progress is reported under that name.
+    `stopped` is set when a thread fails or is interrupted, for workers that can end a slice early.
     """
     if count == 0:
         return
     if work < _LEAST_SHARED_WORK:
         ieee_mode(make_worker())(0, count)
         return
-    workers = max(1, min(thread_count(), count, int(2 * work / _LEAST_SHARED_WORK)))
+    workers = max(1, min(most_threads or thread_count(), count, int(2 * work / _LEAST_SHARED_WORK)))
     slices = max(workers * _SLICES_PER_THREAD if workers > 1 else 1, int(work / _MOST_SLICE_WORK))
     size = max(1, count // slices)
     starts = iter(range(0, count, size))
     failures: list[BaseException] = []
+    stopped = stopped or threading.Event()
 
     @ieee_mode
     def take_slices(report: bool) -> None:
         try:
             worker = make_worker()
             for start in starts:
-                if failures:
+                if stopped.is_set():
                     break
                 worker(start, min(start + size, count))
                 if report:
                     progress.advance(task, start, count)
         except BaseException as failure:
             failures.append(failure)
+            stopped.set()
 
     # Threads live for one call, so a forked child inherits none.
     others = [threading.Thread(target=take_slices, args=(False,)) for _ in range(workers - 1)]
     for thread in others:
         thread.start()
     take_slices(bool(task))
-    for thread in others:
-        thread.join()
+    try:
+        for thread in others:
+            thread.join()
+    finally:
+        stopped.set()
+        for thread in others:
+            thread.join()
     if failures:
         raise failures[0]
     if task:

@@ -45,7 +45,7 @@ def fit_capture(
     """Fit everything in a capture, telling `report` of each finding as it is made."""
     device, base = capture.device, look_up("base target of the capture", capture.base, TARGETS)
     # The host back end computes with a model, so it is no witness of silicon.
-    confirmed: Evidence = "simulator" if device.backend == "host" else "measured"
+    confirmed: Evidence = "simulator" if device.backend in ("host", "isa") else "measured"
     fits: dict[Experiment, Fit] = {}
     for recording in capture.recordings:
         # Where the data leaves a parameter open, as fp4 does, a model that serves another format settles it.

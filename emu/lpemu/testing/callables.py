@@ -1,5 +1,6 @@
 """Users' functions as kernels: handed torch tensors if they want them, and run in a process of their own."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -16,6 +17,8 @@ from typing import Any
 import numpy as np
 from hypothesis.errors import UnsatisfiedAssumption
 
+from lpemu import amdgpu
+from lpemu.amdgpu.archs import ARCHS
 from lpemu.core.outputs import named_outputs, output_array
 from lpemu.core.problem import Problem
 from lpemu.formats.arrays import Array, codes_of
@@ -49,9 +52,11 @@ def as_torch(record: Any, device: str) -> SimpleNamespace:
 def _require_device(device: str) -> None:
     if importlib.util.find_spec("torch") is None:
         raise Unavailable(f"device={device!r} hands the kernel torch tensors, and torch is not installed")
+    if device in ARCHS and importlib.util.find_spec("triton") is None:
+        raise Unavailable(f"device={device!r} runs Triton's kernels, and Triton is not installed")
     import torch
 
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+    if device not in ARCHS and torch.device(device).type == "cuda" and not torch.cuda.is_available():
         raise Unavailable(f"device={device!r} needs a GPU, and torch sees none")
 
 
@@ -68,7 +73,9 @@ def call(
 ) -> Any:
     if device is not None:
         _require_device(device)
-    return outputs_of(problem, function(problem if device is None else as_torch(problem, device), **keywords))
+    given = problem if device is None else as_torch(problem, "cpu" if device in ARCHS else device)
+    with amdgpu.triton(device) if device in ARCHS else contextlib.nullcontext():
+        return outputs_of(problem, function(given, **keywords))
 
 
 def _import_file(path: str, name: str) -> ModuleType:

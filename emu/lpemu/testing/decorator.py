@@ -63,7 +63,8 @@ def fuzz(
     """Make a test of `function(problem)`, which returns the kernel's output, or a tuple of its outputs.
 
     With `device` ("cpu", "cuda") the problem's arrays arrive as torch tensors there, and the test is skipped
-    without that device. Further parameters of the function are pytest's to fill, and must be picklable.
+    without that device. With "gfx942", "gfx950" or "gfx1250" they are CPU tensors, and Triton's kernels run as on
+    that GPU. Further parameters of the function are pytest's to fill, and must be picklable.
 
     A function at the top level of a module runs in a process of its own, where a crash, or a call that takes
     more than `timeout` seconds, is a failed case. `isolate=False` keeps it in this one, for a debugger.
@@ -85,11 +86,12 @@ def fuzz(
             if session.replay:
                 _skip_another_kind(problems, session.replay)
             kernel: Callable[[Any], Any]
+            where = session.amdgpu if session.amdgpu and device in ("cpu", "cuda") else device
             if isolate and _importable(function):
                 place = function.__module__, function.__name__, function.__globals__["__file__"]
-                kernel = Isolated(*place, device, timeout, keywords)
+                kernel = Isolated(*place, where, timeout, keywords)
             else:
-                kernel = functools.partial(call, functools.partial(function, *instance), device, keywords)
+                kernel = functools.partial(call, functools.partial(function, *instance), where, keywords)
             fuzzer = Fuzzer(
                 kernel,
                 recipe,

@@ -3,6 +3,7 @@
 pytest loads it in every run, so it imports nothing heavy.
 """
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ class Session:
     seed: int | None = None
     replay: str | None = None
     failures: str | None = None
+    amdgpu: str | None = None
     item: "pytest.Item | None" = None
     summaries: list[str] = field(default_factory=list)
 
@@ -42,9 +44,25 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
     add("--lpemu-seed", type=int, metavar="N", help="the seed of each fuzz test")
     add("--lpemu-replay", metavar="FILE", help="run the case in this golden file instead of searching")
     add("--lpemu-failures", metavar="DIR", help="where failing cases are saved (default: lpemu-failures)")
+    add("--lpemu-amdgpu", metavar="ARCH", help="run Triton's kernels on the CPU, as on gfx942, gfx950 or gfx1250")
+
+
+def _emulate_gpu(config: "pytest.Config", arch: str) -> None:
+    import pytest
+
+    from lpemu.amdgpu import triton
+
+    stack = contextlib.ExitStack()
+    try:
+        stack.enter_context(triton(arch))
+    except (OSError, ValueError) as error:
+        raise pytest.UsageError(f"--lpemu-amdgpu: {error}") from None
+    config.add_cleanup(stack.close)
 
 
 def pytest_configure(config: "pytest.Config") -> None:
+    if arch := config.getoption("lpemu_amdgpu"):
+        _emulate_gpu(config, arch)
     if (path := config.getoption("lpemu_replay")) is None:
         return
     import pytest
@@ -60,7 +78,7 @@ def pytest_configure(config: "pytest.Config") -> None:
 
 
 def pytest_runtest_setup(item: "pytest.Item") -> None:
-    for name in ("examples", "seed", "replay", "failures"):
+    for name in ("examples", "seed", "replay", "failures", "amdgpu"):
         setattr(session, name, item.config.getoption(f"lpemu_{name}"))
     session.item = item
 

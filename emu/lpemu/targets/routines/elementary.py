@@ -49,12 +49,18 @@ def tanh(x: Block) -> Block:
 
 
 @compiled
-def log(x: Block) -> Block:
+def wide_log(x: Block) -> Block:
+    """For float32 x, as float64."""
     wide = convert(x, f64)
     exponent = wide_exponent_of(wide * _SQRT_2)
     significand = wide * wide_power_of_two(-maximum(minimum(exponent, 256), -256))
     ratio, series = (significand - 1) / (significand + 1), full(0, f64, 1)
     for order in range(23, 0, -2):
         series = fma(series, ratio * ratio, 1 / order)
-    result = convert(fma(convert(exponent, f64), _LN_2, 2 * ratio * series), f32)
+    result = fma(convert(exponent, f64), _LN_2, 2 * ratio * series)
     return where(x == 0, -math.inf, where(x == math.inf, math.inf, where(x > 0, result, math.nan)))
+
+
+@compiled
+def log(x: Block) -> Block:
+    return convert(wide_log(x), f32)

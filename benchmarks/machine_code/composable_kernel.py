@@ -1,0 +1,50 @@
+"""Fuzzes Composable Kernel's compiled attention, and demands the bits of its recipe.
+
+    python -m benchmarks.machine_code.composable_kernel FOLDER_OF_ocml.bc [EXAMPLES]
+"""
+
+import sys
+from pathlib import Path
+
+from hypothesis import assume
+
+import lpemu as lp
+from benchmarks.packages import CK
+from examples.composable_kernel.run_ck import CompiledCk
+from lpemu.testing import AttentionLimits, Fuzzer, attention_problems
+
+BUILDS = Path("build/ck")
+
+
+def recipe_for(arch):
+    """CK of November 2025, built against HIP 7, rounds to nearest even and has no lazy rescale."""
+    named = lp.get_recipe(f"ck-{arch}")
+    return named
+
+
+def main(device_libs, examples="200", *only):
+    passed = True
+    for arch in ("gfx942", "gfx950"):
+        kernel = CompiledCk(CK, arch, Path(device_libs), BUILDS)
+        for format in ("bf16", "fp16", lp.get_target(arch).e4m3):
+            is_fp8 = format.startswith("e4m3")
+            limits = AttentionLimits(
+                formats=(format,),
+                out_formats=("bf16" if is_fp8 else format,),
+                dims=(128,),
+                descales=("tensor" if is_fp8 else "none",),
+                masks=("causal", "window"),
+                anchors=("bottom_right", "top_left"),
+                layouts=("bhsd", "bshd"),
+                row_tile=128,
+                scale=True,
+            )
+            problems = attention_problems(limits).filter(lambda p: p.k.shape[2 if p.layout == "bhsd" else 1] % 128)
+            report = Fuzzer(kernel, recipe_for(arch), exact=True, name=f"{arch} {format}").run(problems, int(examples), shrink_seconds=0)
+            print(report, flush=True)
+            passed &= report.ok
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,41 @@
+"""What a launch raises."""
+
+from lpemu.base.errors import KernelError, KernelHang
+
+
+class UnknownInstruction(ValueError):
+    """The kernel holds an instruction, or a modifier, that lpemu cannot run."""
+
+
+class KernelFault(KernelError):
+    """A kernel went wrong at an instruction. `source` is "file:line", if the code has line numbers."""
+
+    def __init__(
+        self,
+        message: str,
+        instruction: str = "",
+        workgroup: tuple[int, ...] = (),
+        wave: int = 0,
+        lane: int = 0,
+        argument: str | None = None,
+        source: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.instruction, self.workgroup, self.wave, self.lane = instruction, workgroup, wave, lane
+        self.argument, self.source = argument, source
+
+
+class OutOfBounds(KernelFault):
+    """An access outside the launch's arrays, the workgroup's LDS or the lane's scratch, or a write to a read-only array."""
+
+
+class UnwrittenLds(KernelFault):
+    """A read of LDS that nothing wrote."""
+
+
+class LdsRace(KernelFault):
+    """Two waves use one byte of LDS with no barrier between them, and one of them changes it."""
+
+
+class Stuck(KernelFault, KernelHang):
+    """A workgroup did not end in time."""

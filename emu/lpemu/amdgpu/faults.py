@@ -1,0 +1,69 @@
+"""Says what went wrong in a wave, and where."""
+
+import numpy as np
+
+from lpemu.amdgpu import state
+from lpemu.amdgpu.arguments import Memory
+from lpemu.amdgpu.dispatch import Dispatch
+from lpemu.amdgpu.errors import KernelFault, LdsRace, OutOfBounds, Stuck, UnwrittenLds
+from lpemu.amdgpu.program import Program
+from lpemu.formats.arrays import Array
+
+_OTHERS = {
+    state.TRAP: "the kernel trapped, as after a failed assertion",
+    state.UNMODELLED: "the instruction is used in a way that lpemu does not model",
+    state.ASTRAY: "the kernel jumped to an address where it has no instruction",
+}
+
+
+def _beside(memory: Memory, address: int, size: int) -> tuple[str, str | None]:
+    """Where an access lies, and the name of the nearest array."""
+    region = memory.nearest(address)
+    if region is None:
+        return f"at {address % (1 << 64):#x}, far from any array" + " (a null pointer?)" * (0 <= address < 1 << 32), None
+    offset = address - region.start
+    if offset < 0:
+        return f"that start {-offset:,} bytes before {region.name}", region.name
+    if offset + size > region.size:
+        return f"at byte {offset:,} of {region.name}, which has {region.size:,}", region.name
+    return f"at byte {offset:,} of {region.name}, which is read-only", region.name
+
+
+def _access(launch: Dispatch, status: int, fault: Array) -> tuple[type[KernelFault], str, str | None]:
+    _, space, address, size, writes, other_wave = fault.tolist()
+    access = f"a {'write' if writes else 'read'} of {size} byte{'s' * (size > 1)}"
+    if space == state.GLOBAL:
+        place, argument = _beside(launch.memory, address, size)
+        return OutOfBounds, f"{access} {place}", argument
+    if status == state.OUTSIDE:
+        name, room = ("LDS", launch.lds_bytes) if space == state.LDS else ("scratch", launch.scratch_bytes)
+        return OutOfBounds, f"{access} at byte {address:,} of {name}, which has {room:,}", None
+    if status == state.UNWRITTEN:
+        return UnwrittenLds, f"{access} at byte {address:,} of LDS, which nothing has written", None
+    other = f"wave {other_wave}" if other_wave >= 0 else "another wave"
+    did = "wrote" if status == state.RACE_WITH_WRITE else "read"
+    return LdsRace, f"a race: {access} at byte {address:,} of LDS, which {other} {did} with no barrier between", None
+
+
+def described(
+    program: Program, launch: Dispatch, group: int, wave: Array, fault: Array | None, timeout: float
+) -> KernelFault:
+    """Without `fault`, the wave ran out of time."""
+    status, active = int(wave[state.STATUS]), int(wave[state.EXEC : state.EXEC + 2].copy().view(np.uint64)[0])
+    error, argument, lane = KernelFault, None, max((active & -active).bit_length() - 1, 0)
+    if fault is None:
+        error, what = Stuck, f"a hang: the workgroup has not ended after {timeout:g} s"
+    elif status in _OTHERS:
+        what = _OTHERS[status]
+    else:
+        (error, what, argument), lane = _access(launch, status, fault), int(fault[state.FAULT_LANE])
+    line = program.lines[min(max(int(wave[state.PC]) - (fault is not None), 0), len(program.lines) - 1)]
+    workgroup = tuple(int(x) for x in np.unravel_index(group, launch.grid[::-1])[::-1])
+    number = int(wave[state.NUMBER])
+    lines = [
+        f"{program.name}: {what}",
+        f"  instruction  {line.text}",
+        f"  workgroup    {workgroup}, wave {number}, lane {lane} (thread {number * program.arch.wave + lane})",
+        *[f"  source       {line.source}"] * bool(line.source),
+    ]
+    return error("\n".join(lines), line.text, workgroup, number, lane, argument, line.source or None)

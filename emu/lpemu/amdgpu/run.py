@@ -1,0 +1,141 @@
+"""Shares a launch's workgroups among threads, and turns a wave's fault into an error."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lpemu.amdgpu import state
+from lpemu.amdgpu.dispatch import Dispatch
+from lpemu.amdgpu.errors import KernelFault
+from lpemu.amdgpu.faults import described
+from lpemu.amdgpu.program import Program
+from lpemu.amdgpu.state import BEGUN, END_GROUP, GROUP, STATUS, TURN, Machine
+from lpemu.base.exports import first_use
+from lpemu.formats.arrays import Array
+from lpemu.native.arguments import pack
+from lpemu.native.cpu import LANES, round_up
+from lpemu.native.loader import machine_code
+from lpemu.native.routine import scratch
+from lpemu.native.threads import share
+
+# In the units of `share`, what one instruction of one wave costs, were it run only once.
+_WORK_PER_INSTRUCTION = 5000
+# The loops clear and check whole vectors, which may reach this far past an array's end.
+_SLACK = 4 * LANES
+
+
+class _Thread:
+    """The state of one workgroup at a time."""
+
+    def __init__(self, program: Program, launch: Dispatch) -> None:
+        self.program, self.launch = program, launch
+        self.cursor, self.fault, self.ran = np.zeros(state.CURSOR_WORDS, np.int64), np.zeros(6, np.int64), np.zeros(len(program.lines), np.uint8)
+        self.lds, self.writers, self.readers = (scratch(launch.lds_bytes + _SLACK, np.uint8) for _ in range(3))
+        self.scratch = scratch(launch.scratch_bytes * program.arch.wave * len(launch.start) + _SLACK, np.uint8)
+        self.waves = np.zeros((len(launch.start), state.VECTORS + program.register_count * program.arch.wave), np.uint32)
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Lays the machine out for the modes that the program has so far, and keeps the waves' state."""
+        program, launch, (count, words) = self.program, self.launch, self.waves.shape
+        with first_use:
+            columns, constants = dict(program.columns), program.constants
+        before = round_up(len(constants), LANES)
+        memory = scratch(count * (before + words), np.uint32).reshape(count, -1)
+        memory[:, before - len(constants) : before], memory[:, before:] = constants, self.waves
+        self.waves, starts = memory[:, before:], np.full(state.MODE_KEYS, -1, np.int64)
+        starts[list(columns)] = np.arange(len(columns)) * len(program.lines)
+        self.rows, start = np.concatenate([x.rows for x in columns.values()]), launch.start.copy()
+        self.machine = Machine(
+            columns=starts,
+            handlers=np.concatenate([x.handlers for x in columns.values()]),
+            addresses=program.addresses,
+            landings=program.landings,
+            address_count=len(program.addresses),
+            ran=self.ran,
+            lanes=program.arch.wave,
+            wave_count=count,
+            wave_words=words,
+            start=start,
+            waves=memory.ravel()[before:],
+            wave_stride=before + words,
+            waves_address=self.waves.ctypes.data,
+            rows_address=self.rows.ctypes.data,
+            grid_x=launch.grid[0],
+            grid_y=launch.grid[1],
+            id_places=launch.id_places,
+            regions=launch.memory.table(self.lds),
+            region_count=len(launch.memory.regions),
+            anchor=self.lds,
+            lds=self.lds,
+            lds_bytes=launch.lds_bytes,
+            writers=self.writers,
+            readers=self.readers,
+            scratch=self.scratch,
+            scratch_bytes=launch.scratch_bytes,
+            cursor=self.cursor,
+            fault=self.fault,
+        )
+        self.words = pack(self.machine)
+        place = np.array([np.frombuffer(self.words, np.uint8).ctypes.data], np.uint64).view(np.uint32)
+        for waves in (start, self.waves):
+            waves[:, state.MACHINE : state.MACHINE + 2], waves[:, state.REGISTER_COUNT] = place, program.register_count
+
+    def run(self, groups: range, timeout: float, is_wanted: Callable[[int], bool]) -> KernelFault | None:
+        cursor, loop = self.cursor, machine_code("lpemu.amdgpu.routines.schedule", "run")
+        cursor[[GROUP, END_GROUP, BEGUN]] = groups.start, groups.stop, 0
+        group, deadline = -1, math.inf
+        while cursor[GROUP] < groups.stop and is_wanted(int(cursor[GROUP])):
+            # A thread's own time, so that a busy machine makes no hang.
+            if cursor[GROUP] != group:
+                group, deadline = int(cursor[GROUP]), time.thread_time() + timeout
+            loop.call(self.words, 0, 0)
+            wave = self.waves[cursor[TURN]]
+            if not cursor[BEGUN]:
+                continue
+            if wave[STATUS] >= state.FAULTED:
+                return described(self.program, self.launch, int(cursor[GROUP]), wave, self.fault, timeout)
+            if self.machine.columns[key := state.mode_key(int(wave[state.MODE]))] < 0:
+                with first_use:
+                    if key not in self.program.columns:
+                        self.program.add_mode(key)
+                self.prepare()
+                group = -1
+            elif cursor[GROUP] == group and time.thread_time() > deadline:
+                running = [x for x in self.waves if x[STATUS] not in (state.AT_BARRIER, state.ENDED)]
+                return described(self.program, self.launch, group, (running or [wave])[0], None, timeout)
+        return None
+
+
+def run(program: Program, launch: Dispatch, runs: Sequence[range], timeout: float) -> tuple[Array, int]:
+    """Runs these workgroups, by their numbers. Gives which instructions ran, and the count of steps.
+
+    Of workgroups that fail, the first is reported, however many threads there are.
+    """
+    threads, failures, stopped = list[_Thread](), dict[int, KernelFault](), threading.Event()
+    firsts = np.cumsum([0, *map(len, runs)]).tolist()
+
+    def is_wanted(group: int) -> bool:
+        return not stopped.is_set() and group < min([*failures], default=math.inf)
+
+    def make_worker() -> Callable[[int, int], None]:
+        threads.append(thread := _Thread(program, launch))
+
+        def work(start: int, stop: int) -> None:
+            for n in range(int(np.searchsorted(firsts, start, "right")) - 1, int(np.searchsorted(firsts, stop))):
+                if failure := thread.run(runs[n][max(start - firsts[n], 0) : stop - firsts[n]], timeout, is_wanted):
+                    failures[int(thread.cursor[GROUP])] = failure
+
+        return work
+
+    # The order of atomics decides their results, so such workgroups run one after another.
+    is_ordered = any(x.is_atomic for x in next(iter(program.columns.values())).translations)
+    work = float(firsts[-1]) * len(launch.start) * len(program.lines) * _WORK_PER_INSTRUCTION
+    share(firsts[-1], work, make_worker, f"running {program.name[:40]}", stopped, 1 if is_ordered else None)
+    if failures:
+        raise failures[min(failures)]
+    ran = np.any([np.zeros(len(program.lines)), *(x.ran for x in threads)], axis=0)
+    return ran, sum(int(x.cursor[state.STEPS]) for x in threads)

@@ -1,0 +1,223 @@
+"""A driver under which Triton compiles for an AMD GPU, and launches on the CPU."""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lpemu.amdgpu.archs import ARCHS, Arch
+from lpemu.amdgpu.arguments import is_array
+from lpemu.amdgpu.code_object import read_code_object
+from lpemu.amdgpu.kernel import TIMEOUT_SECONDS, Kernel, Launch
+from lpemu.amdgpu.listing import from_assembly
+from lpemu.base.checks import look_up
+from lpemu.base.errors import Unavailable
+from lpemu.formats.convert import cast
+
+# Takes the kernel's name and its configurations, and gives the one to run.
+Chooser = Callable[[str, list[Any]], Any]
+_MOST_THREADS = 1024
+_kernels: dict[str, Kernel] = {}
+
+
+@dataclass
+class _Driver:
+    arch: Arch
+    options: dict[str, Any]
+    launches: list[Launch]
+
+    @property
+    def utils(self) -> "_Driver":
+        return self
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("hip", self.arch.name, self.arch.wave)
+
+    def get_current_device(self) -> str:
+        """Triton keeps each device's kernels apart, so this must differ from a real GPU's number."""
+        return self.arch.name
+
+    def get_current_stream(self, device: Any = None) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> Any:
+        return sys.modules["torch"].device("cpu")
+
+    def get_device_properties(self, device: Any) -> dict[str, Any]:
+        arch = self.arch
+        sizes = {"max_shared_mem": arch.lds_bytes, "multiprocessor_count": arch.processors, "max_num_regs": 1 << 17}
+        return sizes | {"arch": arch.name, "warpSize": arch.wave, "cooperativeLaunch": False}
+
+    def load_binary(self, name: str, content: bytes, shared: int, device: Any) -> tuple[Any, ...]:
+        """The module is None, as Triton would hand any other to whichever driver is active when the kernel is freed."""
+        return None, content, 0, 0, _MOST_THREADS
+
+    def launcher_cls(self, source: Any, metadata: Any) -> "_Launcher":
+        return _Launcher(source, metadata)
+
+
+def _flattened(name: str, type: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(type, tuple):
+        for n, (inner, member) in enumerate(zip(type, value, strict=True)):
+            yield from _flattened(f"{name}[{n}]", inner, member)
+    elif type != "constexpr":
+        yield name, type, value
+
+
+def _argument(type: str, value: Any) -> Any:
+    if type.startswith("*"):
+        # triton.reinterpret wraps a tensor.
+        value = value if is_array(value) else getattr(value, "base", value)
+        return np.uint64(value) if isinstance(value, int) else value
+    if type in ("fp16", "bf16", "fp32", "f32", "fp64"):
+        return np.float64(value) if type == "fp64" else cast(value, "fp32" if type == "f32" else type)[()]
+    return (int(value) % (1 << max(int(type[1:]), 8))).to_bytes(max(int(type[1:]), 8) // 8, "little")
+
+
+def _tensor_descriptor(descriptor: Any, layout: Mapping[str, Any], warps: int) -> tuple[Any, ...]:
+    """gfx1250's 20 words. Each wave moves its share of the block, which is divided along the outer axes first."""
+    tile, element = list(layout["block_size"]), layout["elem_bits"] // 8
+    for axis, extent in enumerate(tile):
+        sharers = warps if len(tile) == 1 else min(warps, 1 << extent.bit_length() - 1)
+        tile[axis], warps = -(-extent // sharers), warps // sharers
+    shape, tile, strides = ([*x[::-1], 0, 0, 0, 0] for x in (list(descriptor.shape), tile, list(descriptor.strides[:-1])))
+    fields = [(16, element.bit_length() - 1), (48, shape[0]), (80, shape[1]), (256, shape[2]), (288, shape[3]), (432, shape[4])]
+    fields += [*zip((112, 128, 144, 368, 464), tile, strict=False), *zip((160, 208, 320, 384), strides, strict=False)]
+    for interval, amount in layout.get("interval_padding_pairs", ()):
+        fields += [(20, 1), (22, (interval * element // 4).bit_length() - 2), (25, amount * element // 4 - 1)]
+    return np.uint64(1), descriptor.base, sum(value << first for first, value in fields).to_bytes(64, "little")
+
+
+class _Launcher:
+    """Triton keeps it with the compiled kernel, so it asks for the driver at each launch."""
+
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self.source, self.metadata = source, metadata
+
+    def _load(self, content: bytes) -> Kernel:
+        """LLVM 22 cannot disassemble all of Triton's gfx1250 code, and Triton's own listing is whole."""
+        from triton.runtime.cache import get_cache_manager
+
+        code = read_code_object(content, f"Triton's {self.metadata.name}")
+        listing = Path(get_cache_manager(self.metadata.hash).get_file(f"{self.source.name[:150]}.amdgcn") or "")
+        if not listing.is_file():
+            raise Unavailable("Triton kept no listing of the kernel; unset TRITON_STORE_BINARY_ONLY")
+        entry = code.entries[self.metadata.name]
+        return Kernel(code, entry, from_assembly(listing.read_text(encoding="utf-8"), code, entry))
+
+    def _arguments(self, values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+        layouts = iter(getattr(self.metadata, "tensordesc_meta", None) or ())
+        for (parameter, kind), given in zip(self.source.signature.items(), values, strict=True):
+            for name, type, value in _flattened(str(parameter), kind, given):
+                if not type.startswith("tensordesc"):
+                    yield name, _argument(type, value)
+                    continue
+                if layout := next(layouts, None):
+                    parts = [_tensor_descriptor(value, layout, self.metadata.num_warps)]
+                else:
+                    flags = value.padding == "nan", value.round_f32_to_tf32
+                    parts = [value.base, *map(np.int64, (*value.shape, *value.strides)), *map(np.bool_, flags)]
+                yield from ((name, x) for x in (*parts, *map(np.int32, value.shape), *map(np.int64, value.strides)))
+
+    def __call__(self, x: int, y: int, z: int, stream: Any, content: bytes, _: Any, details: Any, *rest: Any) -> None:
+        from triton.runtime import driver
+
+        (entering, leaving, *values), metadata, active = rest, self.metadata, driver.active
+        if not isinstance(active, _Driver):
+            raise RuntimeError(f"{metadata.name} was compiled under lp.amdgpu.triton, and can only run there")
+        kernel = _kernels[metadata.hash] = _kernels.get(metadata.hash) or self._load(content)
+        named = list(self._arguments(values))
+        for name in ("global_scratch", "profile_scratch"):
+            size = getattr(metadata, f"{name}_size", 0) * x * y * z
+            named.append((name, np.zeros(size, np.uint8) if size else None))
+        options = dict(active.options)
+        if callable(choose := options["workgroups"]):
+            options["workgroups"] = choose((x, y, z))
+        if entering:
+            entering(details)
+        names, arguments = zip(*named, strict=True)
+        threads = metadata.num_warps * metadata.warp_size
+        active.launches.append(kernel.launch((x, y, z), threads, arguments, metadata.shared, names=names, **options))
+        if leaving:
+            leaving(details)
+
+
+def _chosen(config: int | Mapping[str, Any] | Chooser, name: str, configs: list[Any]) -> Any:
+    if callable(config):
+        return config(name, configs)
+    if isinstance(config, int):
+        fitting = configs[config:][:1] if -len(configs) <= config else []
+    else:
+        fitting = [x for x in configs if config.items() <= x.all_kwargs().items()]
+    if not fitting:
+        raise ValueError(f"config={config!r} fits none of {name}'s configurations: {'; '.join(map(str, configs))}")
+    return fitting[0]
+
+
+@contextlib.contextmanager
+def _one_configuration(config: int | Mapping[str, Any] | Chooser) -> Iterator[None]:
+    """Timing an emulation says nothing, and what is chosen here must not stay chosen for a real GPU."""
+    from triton.runtime.autotuner import Autotuner
+
+    original = Autotuner.run
+
+    @functools.wraps(original)
+    def run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        configs = tuner.configs
+        if len(configs) > 1:
+            tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+            tuner.configs = [_chosen(config, tuner.base_fn.__name__, list(tuner.prune_configs(kwargs)))]
+        try:
+            return original(tuner, *args, **kwargs)
+        finally:
+            tuner.configs = configs
+
+    Autotuner.run = run
+    try:
+        yield
+    finally:
+        Autotuner.run = original
+
+
+@contextlib.contextmanager
+def triton(
+    arch: str,
+    *,
+    config: int | Mapping[str, Any] | Chooser = 0,
+    workgroups: Sequence[Any] | Callable[[tuple[int, int, int]], Iterable[Any]] | None = None,
+    memory: Sequence[Any] = (),
+    timeout: float = TIMEOUT_SECONDS,
+) -> Iterator[list[Launch]]:
+    """Inside the block, Triton's kernels run on CPU tensors as on that GPU. Gives the list of launches so far.
+
+    An autotuned kernel runs one of the configurations that its pruning leaves: the one at the index `config`, the
+    first that has the values of a dict, or the one that a function of the kernel's name and the list returns.
+    `workgroups` may be a function of the grid. It and the other options are as in `Kernel.launch`.
+    """
+    record = look_up("arch", arch, ARCHS)
+    if not (callable(config) or isinstance(config, int | Mapping)):
+        raise TypeError(f"config must be an index, a dict or a function, not {config!r}")
+    if importlib.util.find_spec("triton") is None:
+        raise Unavailable("running Triton kernels needs Triton: pip install triton")
+    from triton import knobs
+    from triton.runtime import driver
+
+    if knobs.runtime.interpret:
+        raise ValueError("TRITON_INTERPRET is set, so Triton would compile nothing; unset it")
+    ours = _Driver(record, {"workgroups": workgroups, "memory": memory, "timeout": timeout}, [])
+    # Asking for the active driver would look for a GPU.
+    earlier = driver._active
+    driver.set_active(ours)
+    try:
+        with _one_configuration(config):
+            yield ours.launches
+    finally:
+        driver.set_active(earlier)

@@ -1,0 +1,1 @@
+// CK includes this header of ROCm, and uses nothing of it.
