@@ -192,6 +192,8 @@ class Row:
         mul, order = self.ops.mul, self.recipe.multiplier_order
         if order == "log2e_last":
             return mul(mul(mul(q, k), f32(sigma)), f32(LOG2_E))
+        if order == "scale_first":
+            return f32(mul(mul(f32(sigma), q), k) * LOG2_E)
         c = f32(f32(sigma) * LOG2_E)
         return mul(mul(c, q), k) if order == "in_turn" else mul(c, mul(q, k))
 
@@ -362,7 +364,8 @@ class Row:
             t = self.exp2(growth)
             if recipe.lazy_rescale is not None and not growth < -recipe.lazy_rescale:
                 new_m, t = m, 1.0
-            p = [self.exp2(self.exponent(recipe.p_exponent, s, new_m, self.offset)) for s in scores]
+            forms = ["separate" if n in recipe.unfused_keys else recipe.p_exponent for n in range(len(scores))]
+            p = [self.exp2(self.exponent(f, s, new_m, self.offset)) for f, s in zip(forms, scores, strict=True)]
             m, sums = new_m, self.next_sums(sums, t, p)
             if recipe.sum_of != "unrounded":
                 rounded_sums = self.next_sums(rounded_sums, t, self.as_rounded(p))

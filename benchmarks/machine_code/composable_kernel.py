@@ -6,23 +6,19 @@
 import sys
 from pathlib import Path
 
-from hypothesis import assume
-
 import lpemu as lp
 from benchmarks.packages import CK
-from examples.composable_kernel.run_ck import CompiledCk
+from examples.composable_kernel.run_ck import HERE, CompiledCk
 from lpemu.testing import AttentionLimits, Fuzzer, attention_problems
 
 BUILDS = Path("build/ck")
 
 
 def recipe_for(arch):
-    """CK of November 2025, built against HIP 7, rounds to nearest even and has no lazy rescale."""
-    named = lp.get_recipe(f"ck-{arch}")
-    return named
+    return lp.get_recipe(HERE / f"ck-2025-11-{arch}.toml")
 
 
-def main(device_libs, examples="200", *only):
+def main(device_libs, examples="200"):
     passed = True
     for arch in ("gfx942", "gfx950"):
         kernel = CompiledCk(CK, arch, Path(device_libs), BUILDS)
@@ -39,6 +35,7 @@ def main(device_libs, examples="200", *only):
                 row_tile=128,
                 scale=True,
             )
+            # Whole tiles of keys would take another instance, and half a minute to compile it.
             problems = attention_problems(limits).filter(lambda p: p.k.shape[2 if p.layout == "bhsd" else 1] % 128)
             report = Fuzzer(kernel, recipe_for(arch), exact=True, name=f"{arch} {format}").run(problems, int(examples), shrink_seconds=0)
             print(report, flush=True)

@@ -142,7 +142,7 @@ class CompiledCk:
             for instance in self._instances(dim, pattern):
                 if (code := self._run_harness(dim, instance, case, *files.values())) == 0:
                     written = {name: x for name, x in problem.outputs.items() if files[name].exists()}
-                    return {name: lp.read_output(files[name], x.shape, x.format) for name, x in written.items()}
+                    return {name: lp.read_output(files[name], x.shape, x.format).values for name, x in written.items()}
                 if code != NO_INSTANCE:
                     raise ValueError("the harness cannot take this case")
         raise ValueError(f"CK has no instance for {problem.describe()}")
@@ -156,6 +156,7 @@ def main() -> int:
     parser.add_argument(
         "--builds", type=Path, default=Path("build/ck"), help="where compiled instances are kept"
     )
+    parser.add_argument("--recipe", help="judge by this one, such as a file here, and not by the golden file's")
     options = parser.parse_args()
     try:
         golden = lp.load(options.golden)
@@ -171,7 +172,7 @@ def main() -> int:
         ):
             if not Path(needed).exists():
                 raise ValueError(f"{needed} is missing")
-        verdict = lp.check(golden.problem, ck(golden.problem), golden.recipe)
+        verdict = lp.check(golden.problem, ck(golden.problem), options.recipe or golden.recipe)
     except (ValueError, OSError, subprocess.CalledProcessError) as error:
         parser.error(str(error))
     print(verdict)

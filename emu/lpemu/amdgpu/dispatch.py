@@ -27,6 +27,7 @@ class Dispatch(NamedTuple):
     lds_bytes: int
     scratch_bytes: int
     memory: Memory
+    checks_lds: bool = True
 
 
 def first_mode(entry: Entry, arch: Arch) -> int:

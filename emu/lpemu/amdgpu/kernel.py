@@ -17,7 +17,7 @@ from lpemu.amdgpu.dispatch import Extents, dispatch, first_mode
 from lpemu.amdgpu.listing import Line, from_disassembler
 from lpemu.amdgpu.program import Program
 from lpemu.amdgpu.run import run
-from lpemu.base.checks import look_up, whole_number
+from lpemu.base.checks import look_up, switch, whole_number
 from lpemu.targets.record import Evidence, weakest
 
 TIMEOUT_SECONDS = 20.0
@@ -86,13 +86,14 @@ class Kernel:
         memory: Iterable[Any] = (),
         names: Sequence[str] = (),
         timeout: float = TIMEOUT_SECONDS,
+        check_lds: bool = True,
     ) -> Launch:
         """Run `grid` workgroups of `block` threads, or only the chosen `workgroups`.
 
         An argument is an array or CPU tensor, which is written in place; a numpy scalar; bytes; None for a null
         pointer; or a tuple of these for a struct. `memory` lists further arrays that the kernel reaches through
         their addresses in this process, and `names` what errors call the arguments. A workgroup that takes over
-        `timeout` seconds counts as hung.
+        `timeout` seconds counts as hung. Without `check_lds`, races and reads of unwritten LDS go unreported.
         """
         if not isinstance(args, list | tuple):
             raise TypeError(f"args must be a list of the kernel's arguments, not {type(args).__name__}")
@@ -108,7 +109,7 @@ class Kernel:
             regions.add(f"memory[{number}]", array)
         shared_bytes = whole_number("shared_bytes", shared_bytes, 0)
         start = dispatch(self._entry, self._code.arch, extents, threads, args, names, shared_bytes, regions)
-        ran, steps = run(self._program, start, runs, timeout)
+        ran, steps = run(self._program, start._replace(checks_lds=switch("check_lds", check_lds)), runs, timeout)
         instructions = self._program.evidence_of(ran)
         evidence = weakest(["published", *instructions.values()])
         return Launch(self.name, self.arch, evidence, instructions, sum(map(len, runs)), steps)

@@ -72,6 +72,7 @@ class _Thread:
             anchor=self.lds,
             lds=self.lds,
             lds_bytes=launch.lds_bytes,
+            checks_lds=launch.checks_lds,
             writers=self.writers,
             readers=self.readers,
             scratch=self.scratch,

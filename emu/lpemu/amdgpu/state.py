@@ -80,6 +80,7 @@ class Machine(NamedTuple):
     anchor: U8s
     lds: U8s
     lds_bytes: int
+    checks_lds: bool
     # For each byte of LDS, who wrote and who read it since the last barrier.
     writers: U8s
     readers: U8s

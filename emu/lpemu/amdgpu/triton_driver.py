@@ -195,6 +195,7 @@ def triton(
     workgroups: Sequence[Any] | Callable[[tuple[int, int, int]], Iterable[Any]] | None = None,
     memory: Sequence[Any] = (),
     timeout: float = TIMEOUT_SECONDS,
+    check_lds: bool = True,
 ) -> Iterator[list[Launch]]:
     """Inside the block, Triton's kernels run on CPU tensors as on that GPU. Gives the list of launches so far.
 
@@ -212,7 +213,7 @@ def triton(
 
     if knobs.runtime.interpret:
         raise ValueError("TRITON_INTERPRET is set, so Triton would compile nothing; unset it")
-    ours = _Driver(record, {"workgroups": workgroups, "memory": memory, "timeout": timeout}, [])
+    ours = _Driver(record, {"workgroups": workgroups, "memory": memory, "timeout": timeout, "check_lds": check_lds}, [])
     # Asking for the active driver would look for a GPU.
     earlier = driver._active
     driver.set_active(ours)

@@ -66,12 +66,13 @@ def _in_lds(on: Operands, index: int, size: int, offset: Value | None = None) ->
 def _in_buffer(on: Operands, first: int, size: int) -> Places:
     """The operands from `first` on are the lanes' index and offset, the descriptor, and a scalar offset.
 
-    What lies past the descriptor's range reads as zero and is not written. The scalar offset has no part in that test.
+    What lies past the descriptor's range reads as zero and is not written. The scalar offset counts toward
+    it, which AMD's hand-written attention relies on.
     """
     indexes, offsets = on.has("idxen"), on.has("offen")
     own = on.registers(first, indexes + offsets) if indexes or offsets else []
     index = (own[0] if indexes else on.lane.like(0)).to("i64")
-    offset = ((own[-1] if offsets else on.lane.like(0)) + on.word("offset")).to("i64")
+    offset = ((own[-1] if offsets else on.lane.like(0)) + on.word("offset")).to("i64") + on.read(-1)
     words = on.registers(-2, 4)
     low, high = joined(*words[:2]), joined(*words[2:])
     if on.arch.is_cdna:
@@ -84,7 +85,7 @@ def _in_buffer(on: Operands, first: int, size: int) -> Places:
     if indexes:
         room = where(stride == 0, room, (index < records).to("i64") * size)
     sizes = where(on.active, larger(smaller(room, size), 0), 0).to("u32")
-    return Places(GLOBAL, offset + index * stride + base + on.read(-1), sizes)
+    return Places(GLOBAL, offset + index * stride + base, sizes)
 
 
 def _in_memory(on: Operands, index: int, size: int) -> Places:

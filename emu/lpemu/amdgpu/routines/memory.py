@@ -51,6 +51,8 @@ def _lds_status(machine: Machine, wave: Pointer, access: int, address: int, size
     """Checks and marks an access of up to LANES bytes. A write that changes nothing races with nothing."""
     if not 0 <= address <= machine.lds_bytes - size:
         return state.OUTSIDE
+    if not machine.checks_lds:
+        return state.RUNNING
     me, touched = wave[state.NUMBER] + _FIRST_WAVE, lane_numbers() < size
     writers, readers = load(machine.writers, address), load(machine.readers, address)
     other_wrote = touched & (writers >= _FIRST_WAVE) & (writers != me)

@@ -8,6 +8,8 @@ from lpemu.native.simd import Pointer, full, i64, load, minimum, pointer_to, sto
 
 # A wave that spins must let the others run. Between calls, Python looks for a hang and for Ctrl-C.
 _TURN_STEPS, _CALL_STEPS = 1 << 14, 1 << 16
+# A kernel whose races go unreported may count on its waves keeping pace with one another.
+_STEPS_ABREAST = 4
 _mode_key = compiled(state.mode_key)
 
 
@@ -60,7 +62,8 @@ def _jump(machine: Machine, wave: Pointer) -> None:
 def _take_turn(machine: Machine, number: int) -> None:
     wave, steps = _wave(machine, number), 0
     address = machine.waves_address + 4 * number * machine.wave_stride
-    while steps < _TURN_STEPS:
+    most = _TURN_STEPS if machine.checks_lds else _STEPS_ABREAST
+    while steps < most:
         column = machine.columns[_mode_key(i64(wave[state.MODE]))]
         if wave[STATUS] == state.JUMPING:
             _jump(machine, wave)
@@ -68,7 +71,7 @@ def _take_turn(machine: Machine, number: int) -> None:
             wave[STATUS] = RUNNING
         if wave[STATUS] != RUNNING:
             break
-        while wave[STATUS] == RUNNING and steps < _TURN_STEPS:
+        while wave[STATUS] == RUNNING and steps < most:
             place = column + i64(wave[PC])
             machine.ran[place - column] = 1
             wave[PC] += 1

@@ -37,15 +37,15 @@ class Identification:
             headline = (
                 f"NOT FOUND: under the nearest recipe {self.differing:,} of {self.elements:,} values differ"
             )
-        lines = [headline, f"  {'problem':<18}{self.problem.describe()}"]
+        lines = [headline, f"  {'problem':<24}{self.problem.describe()}"]
         for field in ("target", *self.searched):
             fitting = self.alternatives.get(field, ())
             many_orders = field == "k_order" and len(fitting) > 1
             others = f"{len(fitting)} other orders" if many_orders else ", ".join(map(_shown, fitting))
             value = _shown(getattr(self.recipe, field))
-            lines.append(f"  {field:<18}{value:<14}{f'  or {others}' if others else ''}".rstrip())
+            lines.append(f"  {field:<24}{value:<14}{f'  or {others}' if others else ''}".rstrip())
         if self.scale_rules:
-            lines.append(f"  {'scale rule':<18}{' or '.join(self.scale_rules)}")
+            lines.append(f"  {'scale rule':<24}{' or '.join(self.scale_rules)}")
         if self.alternatives:
             lines.append(
                 "Values after 'or' fit too. An fp32 output, an LSE or a larger case tells more apart."

@@ -44,8 +44,9 @@ class AttentionRecipe(Recipe):
 
     # The precision in which the default scale, 1/sqrt(dim), is computed.
     default_scale: Literal["float32", "float64"] = "float32"
-    # With q and k for descales, c is ((scale·log2 e)⊗q)⊗k; (scale·log2 e)⊗(q⊗k); or ((q⊗k)⊗scale)⊗log2 e.
-    multiplier_order: Literal["in_turn", "descales_first", "log2e_last"] = "in_turn"
+    # With q and k for descales, c is ((scale·log2 e)⊗q)⊗k; (scale·log2 e)⊗(q⊗k); ((q⊗k)⊗scale)⊗log2 e; or
+    # ((scale⊗q)⊗k)·log2 e.
+    multiplier_order: Literal["in_turn", "descales_first", "log2e_last", "scale_first"] = "in_turn"
     # Q is first multiplied by the scale, or by the scale and log2(e), and rounded to its format again.
     prescale_q: Literal["none", "scale", "scale_log2e"] = "none"
     # Whether K and V are multiplied by their descales, and rounded to Q's format, before the products.
@@ -67,6 +68,8 @@ class AttentionRecipe(Recipe):
     # The argument of exp2 for p, and for the factor t that rescales l and O.
     p_exponent: ExponentForm = "fused"
     rescale_exponent: ExponentForm = "fused"
+    # The places in a tile whose p takes the "separate" form, as when a compiler packs their product with c⊗m.
+    unfused_keys: tuple[int, ...] = ()
     # If set, a row keeps its old maximum until the new one is more than this far above it, in log2 units.
     lazy_rescale: float | None = None
 
@@ -148,6 +151,8 @@ class AttentionRecipe(Recipe):
             raise ValueError(
                 f"k_order must hold each of 0 to {len(self.k_order) - 1} once, not {self.k_order}"
             )
+        for key in self.unfused_keys:
+            whole_number("each of unfused_keys", key, 0, LONGEST_TILE - 1)
         if self.p_format is not None:
             get_format(self.p_format, "p_format")
 

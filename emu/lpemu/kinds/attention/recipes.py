@@ -48,7 +48,8 @@ _QR_CASES = (
     Case({}, {"lazy_rescale": 0}),
     Case({"max_bits": 8, "descales": ["pt", "ph"]}, {"p_scaling": "fixed"}),
     Case({"max_bits": 8, "descales": "bs"}, {"p_scaling": "offset"}),
-    Case({"descales": "mx"}, {"p_scaling": "group"}),
+    Case({"descales": "mx"}, {"p_scaling": "group", "sum_run": 4}),
+    Case({"max_bits": 8}, {"sum_run": 16}),
 )
 _TRLOAD = {"bits": 8, "min_dim": 65, "max_dim": 128, "descales": "pt", "mask": ["none", "causal"]}
 CK_GFX950 = AttentionRecipe(
@@ -56,10 +57,9 @@ CK_GFX950 = AttentionRecipe(
     target=TARGETS["gfx950"],
     description="Composable Kernel's qr and qr_async pipelines",
     evidence="assumed",
-    confirmed=f"{_FROM_SOURCE}; the order of the row sum is inferred from the 32×32 MFMA layout",
+    confirmed=f"{_FROM_SOURCE}; the orders of k and of the row sum are those of a compiled kernel",
     q_block_descale="scores",
     v_block_descale="per_tile",
-    sum_run=4,
     p_tiny_scale=0,
     finish="reciprocal",
     cases=(
@@ -77,8 +77,11 @@ CK_GFX942 = dataclasses.replace(
         Case({"format": "bf16"}, {"p_rounding": "toward_zero"}),
         Case({"format": "fp16", "max_dim": 192, "bias": False}, {"p_rounding": "toward_zero"}),
         Case({"out_format": "bf16"}, {"out_rounding": "toward_zero"}),
-        # A warp's tile of 16 k is two instructions.
-        Case({"bits": 16}, {"k_order": [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15]}),
+        # A warp's tile is two instructions, each of which takes half of every lane's k.
+        *(
+            Case({"bits": bits}, {"k_order": [run * quarter + k for quarter in (0, 2, 1, 3) for k in range(run)]})
+            for bits, run in ((16, 4), (8, 8))
+        ),
         *_QR_CASES,
     ),
 )

@@ -113,7 +113,8 @@ class Softmax(NamedTuple):
     guards_empty_rows: bool
     exp2_address: int
     exp2_table: I32s
-    p_exponent: int
+    # For each key of a tile.
+    p_exponents: I64s
     rescale_exponent: int
     lazy: bool
     lazy_threshold: float

@@ -193,13 +193,15 @@ def _softmax(plan: Plan) -> job.Softmax:
         reciprocal, reciprocal_table = exp2_routine("hopper_reciprocal")
         reciprocal_address = reciprocal.address
     format, factor = p_format(problem, recipe), p_factor(problem, recipe)
+    forms = np.full(recipe.key_tile, job.EXPONENT_FORMS.index(recipe.p_exponent), np.int64)
+    forms[[key for key in recipe.unfused_keys if key < recipe.key_tile]] = job.SEPARATE
     return job.Softmax(
         key_tile=recipe.key_tile,
         flush=recipe.flush_subnormals,
         guards_empty_rows=problem.mask is not None or problem.bias is not None or recipe.splits > 1,
         exp2_address=exp2.address,
         exp2_table=table,
-        p_exponent=job.EXPONENT_FORMS.index(recipe.p_exponent),
+        p_exponents=forms,
         rescale_exponent=job.EXPONENT_FORMS.index(recipe.rescale_exponent),
         lazy=recipe.lazy_rescale is not None,
         lazy_threshold=recipe.lazy_rescale or 0,

@@ -69,6 +69,8 @@ def _scale(problem: Attention, recipe: ResolvedAttention) -> np.float32:
 def _multiplier(scale: np.float32, recipe: ResolvedAttention, q: Any = _ONE, k: Any = _ONE) -> Any:
     if recipe.multiplier_order == "log2e_last":
         return q * k * scale * np.float32(LOG2_E)
+    if recipe.multiplier_order == "scale_first":
+        return (np.float64(LOG2_E) * (scale * q * k)).astype(np.float32)
     plain = np.float32(float(scale) * LOG2_E)
     return plain * q * k if recipe.multiplier_order == "in_turn" else plain * (q * k)
 

@@ -235,8 +235,8 @@ def softmax_step(job: AttentionJob, tile: Tile, panel: int) -> None:
     store(work.shifts, panel * LANES, shift)
 
     for key in range(softmax.key_tile):
-        score = load(scores, key * LANES)
-        store(p, key * LANES, _exponent(softmax.p_exponent, score, multiplier, peak, shift, softmax.p_offset))
+        score, form = load(scores, key * LANES), softmax.p_exponents[key]
+        store(p, key * LANES, _exponent(form, score, multiplier, peak, shift, softmax.p_offset))
     call_routine(softmax.exp2_address, Exp2Job(p, softmax.exp2_table), 0, softmax.key_tile)
     call_routine(softmax.exp2_address, Exp2Job(work.rescales, softmax.exp2_table), panel, panel + 1)
 
