@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE_LIBS ?= /opt/rocm/amdgcn/bitcode
 # Benchmarks time one thread, with the BLAS kernels that suit this CPU.
 ONE_THREAD := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 
-.PHONY: demo test lint peers bench bench-verdicts exhaustive
+.PHONY: demo test lint peers bench bench-verdicts machine-code exhaustive
 
 demo: .venv/installed
 	$(BIN)/lpemu demo
@@ -27,6 +28,13 @@ bench-verdicts: peers
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.others
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.ck_matrix
 
+machine-code: peers
+	$(BIN)/python -m benchmarks.machine_code.triton_corpus
+	$(BIN)/python -m benchmarks.machine_code.hand_written
+	$(BIN)/python -m benchmarks.machine_code.shipped
+	$(BIN)/python -m benchmarks.machine_code.programs
+	$(BIN)/python -m benchmarks.machine_code.composable_kernel $(DEVICE_LIBS)
+
 exhaustive: .venv/installed
 	$(BIN)/python -m benchmarks.exhaustive
 
@@ -40,6 +48,7 @@ exhaustive: .venv/installed
 	touch $@
 
 .venv/installed-peers: .venv/installed-dev
-	$(BIN)/pip install -q -e '.[notebooks]' torch==2.13.0 torchao ninja setuptools
+	$(BIN)/pip install -q -e '.[notebooks]' torch==2.13.0 triton==3.9.0 torchao ninja setuptools
 	$(BIN)/pip install -q --no-deps mmasim mmaemu
+	$(BIN)/python -m benchmarks.packages
 	touch $@

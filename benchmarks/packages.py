@@ -71,13 +71,19 @@ class _VllmKernelsAlone(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return triton.runtime.driver.active
 
         def fp8():
-            return torch.float8_e4m3fnuz if driver().get_current_target().arch == "gfx942" else torch.float8_e4m3fn
+            return (
+                torch.float8_e4m3fnuz
+                if driver().get_current_target().arch == "gfx942"
+                else torch.float8_e4m3fn
+            )
 
         def processors(index=0):
             return driver().utils.get_device_properties(driver().get_current_device())["multiprocessor_count"]
 
         answers = ("rocm", "xpu", "device_capability_family", "cuda", "cuda_alike")
-        platform = MagicMock(**{f"is_{x}.return_value": False for x in answers}, fp8_dtype=lambda: torch.float8_e4m3fn)
+        platform = MagicMock(
+            **{f"is_{x}.return_value": False for x in answers}, fp8_dtype=lambda: torch.float8_e4m3fn
+        )
         modes = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
         vars(module).update(
             triton=triton,

@@ -364,8 +364,12 @@ class Row:
             t = self.exp2(growth)
             if recipe.lazy_rescale is not None and not growth < -recipe.lazy_rescale:
                 new_m, t = m, 1.0
-            forms = ["separate" if n in recipe.unfused_keys else recipe.p_exponent for n in range(len(scores))]
-            p = [self.exp2(self.exponent(f, s, new_m, self.offset)) for f, s in zip(forms, scores, strict=True)]
+            forms = [
+                "separate" if n in recipe.unfused_keys else recipe.p_exponent for n in range(len(scores))
+            ]
+            p = [
+                self.exp2(self.exponent(f, s, new_m, self.offset)) for f, s in zip(forms, scores, strict=True)
+            ]
             m, sums = new_m, self.next_sums(sums, t, p)
             if recipe.sum_of != "unrounded":
                 rounded_sums = self.next_sums(rounded_sums, t, self.as_rounded(p))

@@ -1,6 +1,6 @@
 """Fuzzes Composable Kernel's compiled attention, and demands the bits of its recipe.
 
-    python -m benchmarks.machine_code.composable_kernel FOLDER_OF_ocml.bc [EXAMPLES]
+python -m benchmarks.machine_code.composable_kernel FOLDER_OF_ocml.bc [EXAMPLES]
 """
 
 import sys
@@ -36,8 +36,12 @@ def main(device_libs, examples="200"):
                 scale=True,
             )
             # Whole tiles of keys would take another instance, and half a minute to compile it.
-            problems = attention_problems(limits).filter(lambda p: p.k.shape[2 if p.layout == "bhsd" else 1] % 128)
-            report = Fuzzer(kernel, recipe_for(arch), exact=True, name=f"{arch} {format}").run(problems, int(examples), shrink_seconds=0)
+            problems = attention_problems(limits).filter(
+                lambda p: p.k.shape[2 if p.layout == "bhsd" else 1] % 128
+            )
+            report = Fuzzer(kernel, recipe_for(arch), exact=True, name=f"{arch} {format}").run(
+                problems, int(examples), shrink_seconds=0
+            )
             print(report, flush=True)
             passed &= report.ok
     return int(not passed)

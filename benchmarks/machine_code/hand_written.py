@@ -1,6 +1,6 @@
 """AMD's hand-written kernels from the amd-aiter package, with the arguments that its launchers give them.
 
-    python -m benchmarks.machine_code.hand_written
+python -m benchmarks.machine_code.hand_written
 """
 
 import numpy as np
@@ -17,7 +17,9 @@ def normal(seed, *shape):
 
 def in_slots(*values):
     """Each argument takes 16 bytes."""
-    typed = (np.uint32(x) if isinstance(x, int) else np.float32(x) if isinstance(x, float) else x for x in values)
+    typed = (
+        np.uint32(x) if isinstance(x, int) else np.float32(x) if isinstance(x, float) else x for x in values
+    )
     return tuple(part for x in typed for part in (x, bytes(12 if isinstance(x, np.generic) else 8)))
 
 
@@ -26,7 +28,23 @@ def attention(arch, file, causal, length=512, heads=2, **options):
     out, lse = np.full_like(q, np.nan), np.full((1, heads, length), np.nan, np.float32)
     (q_batch, q_row, q_head, _), (k_batch, k_row, k_head, _) = q.strides, k.strides
     arguments = in_slots(
-        *(out, q, k, v, lse, 128**-0.5, length, q_row, 256 * q_row, q_head, q_batch, heads, k_row, k_head, k_batch),
+        *(
+            out,
+            q,
+            k,
+            v,
+            lse,
+            128**-0.5,
+            length,
+            q_row,
+            256 * q_row,
+            q_head,
+            q_batch,
+            heads,
+            k_row,
+            k_head,
+            k_batch,
+        ),
         *(3 if causal else 5, 1, length, 128, 128, heads, k_row, k_head, k_batch, q_row, q_head, q_batch),
         *(None, None, 4 * length, None, None),
     )
@@ -48,7 +66,9 @@ CASES = {
     "causal attention, gfx942": lambda: attention("gfx942", "MI300/fwd_hd128_bf16_causal_rtne.co", True),
     "attention, gfx950": lambda: attention("gfx950", "fwd_hd128_bf16.co", False),
     # Its first wave may write LDS while another still reads it. On a GPU the waves keep pace, so that does no harm.
-    "causal attention, gfx950": lambda: attention("gfx950", "fwd_hd128_bf16_causal.co", True, check_lds=False),
+    "causal attention, gfx950": lambda: attention(
+        "gfx950", "fwd_hd128_bf16_causal.co", True, check_lds=False
+    ),
     "bf16 GEMM, gfx942": lambda: gemm("gfx942"),
     "bf16 GEMM, gfx950": lambda: gemm("gfx950"),
 }

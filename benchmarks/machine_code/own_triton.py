@@ -6,10 +6,22 @@ import triton.language as tl
 
 @triton.jit
 def scaled_product(
-    a, b, a_scales, b_scales, c, K, FORMAT: tl.constexpr, PER_BYTE: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr
+    a,
+    b,
+    a_scales,
+    b_scales,
+    c,
+    K,
+    FORMAT: tl.constexpr,
+    PER_BYTE: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
 ):
     """c = a @ b.T, for MX operands that are packed along K."""
-    rows, columns = (tl.program_id(axis=0) * TILE + tl.arange(0, TILE)), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    rows, columns = (
+        (tl.program_id(axis=0) * TILE + tl.arange(0, TILE)),
+        tl.program_id(1) * TILE + tl.arange(0, TILE),
+    )
     total = tl.zeros([TILE, TILE], tl.float32)
     for k in range(0, K, DEPTH):
         packed, blocks = k // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE), k // 32 + tl.arange(0, DEPTH // 32)

@@ -1,6 +1,6 @@
 """Random HIP programs, compiled for each AMD target and for the host, must agree in every bit.
 
-    python -m benchmarks.machine_code.programs [COUNT [FIRST_SEED]]
+python -m benchmarks.machine_code.programs [COUNT [FIRST_SEED]]
 """
 
 import ctypes
@@ -41,7 +41,7 @@ class _OnHost:
 
 
 def statements(seed, arch):
-    """Each is (type, operation, operands). Half of the inputs are the same in all lanes, and so go to the scalar unit."""
+    """Each is (type, meaning, device code, operands). Inputs that all lanes share go to the scalar unit."""
     rng, made, pools = random.Random(seed), [], defaultdict(list)
     offered = [x for x in OPERATIONS if arch in x.archs]
     uniform_share = rng.choice((0, 0.3, 0.5, 1))
@@ -54,7 +54,9 @@ def statements(seed, arch):
     def operand(type):
         if pools[type] and rng.random() < 0.7:
             return rng.choice(pools[type][-3:])
-        place = f"in + {rng.randrange(16) * 64}" + (" + lane" if rng.random() >= uniform_share else f" + {rng.randrange(64)}")
+        place = f"in + {rng.randrange(16) * 64}" + (
+            " + lane" if rng.random() >= uniform_share else f" + {rng.randrange(64)}"
+        )
         if type == "bool":
             return push(type, f"*({place}) & 4", "", [])
         if "x2" not in type and rng.random() < 0.15:
@@ -62,7 +64,12 @@ def statements(seed, arch):
             return push(type, constant if type in FLOATS else f"i64({constant})", "", [])
         if type[0] == "f" and "x2" not in type and rng.random() < 0.6:
             return push(type, f"{type}(f32(i16(*({place})))) / 512", "", [])
-        return push(type, f"tidy(*(const {type}*)({place}))" if type[0] == "f" else f"*(const {type}*)({place})", "", [])
+        return push(
+            type,
+            f"tidy(*(const {type}*)({place}))" if type[0] == "f" else f"*(const {type}*)({place})",
+            "",
+            [],
+        )
 
     for operation in rng.choices(offered, [x.weight for x in offered], k=STEPS):
         operands = [operand(type) for type in operation.operands]
@@ -80,7 +87,9 @@ def _stores(made, name):
 
 
 def device_source(seed, made):
-    lines = [f'extern "C" __attribute__((global)) void p{seed}(const u64* __restrict in, u64* out, u64* spare) {{']
+    lines = [
+        f'extern "C" __attribute__((global)) void p{seed}(const u64* __restrict in, u64* out, u64* spare) {{'
+    ]
     lines += ["__attribute__((shared)) u64 lds[LANES];", "const u32 lane = __builtin_amdgcn_workitem_id_x();"]
     for number, (type, _, builtin, operands) in enumerate(made):
         lines.append(f"const {type} v{number} = {builtin.format(*(f'v{n}' for n in operands))};")
@@ -88,7 +97,10 @@ def device_source(seed, made):
 
 
 def host_source(seed, made):
-    lines, each = [f'extern "C" void p{seed}(const u64* in, u64* out, int WAVE) {{'], "for (u32 lane = 0; lane < LANES; ++lane)"
+    lines, each = (
+        [f'extern "C" void p{seed}(const u64* in, u64* out, int WAVE) {{'],
+        "for (u32 lane = 0; lane < LANES; ++lane)",
+    )
     for number, (type, meaning, _, operands) in enumerate(made):
         value = meaning.format(*(_OnHost(f"v{n}") for n in operands))
         lines.append(f"{type} v{number}[LANES]; {each} v{number}[lane] = {value};")
@@ -99,7 +111,20 @@ def inputs(seed):
     """Random words, among which are small numbers and each float format's edges."""
     rng = np.random.default_rng(seed)
     words = rng.integers(0, 1 << 32, 2 * WORDS, np.uint32)
-    edges = [0, 1, 0xFFFFFFFF, 1 << 31, (1 << 31) - 1, 0x7F800000, 0xFF800000, 0x3F800000, 0x800000, 0x7C00, 0x8000, 0x7FF00000]
+    edges = [
+        0,
+        1,
+        0xFFFFFFFF,
+        1 << 31,
+        (1 << 31) - 1,
+        0x7F800000,
+        0xFF800000,
+        0x3F800000,
+        0x800000,
+        0x7C00,
+        0x8000,
+        0x7FF00000,
+    ]
     words = np.where(rng.random(words.size) < 0.1, words >> rng.integers(0, 32, words.size), words)
     return np.where(rng.random(words.size) < 0.15, rng.choice(edges, words.size), words).astype(np.uint32)
 
@@ -116,8 +141,19 @@ def disagreements(seeds, arch, folder, ran=None):
     programs, stem = {seed: statements(seed, arch) for seed in seeds}, f"{arch}-{seeds[0]}"
     on_host = "".join(host_source(*program) for program in programs.items())
     host = ctypes.CDLL(str(_compiled(on_host, folder / f"{stem}.so", "-shared", "-fPIC", "-O0", "-lm")))
-    on_device = f"constexpr int WAVE = {WAVES[arch]};\n{_BARRIER}" + "".join(device_source(*x) for x in programs.items())
-    flags = ["-x", "hip", "-O2", f"--offload-arch={arch}", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"]
+    on_device = f"constexpr int WAVE = {WAVES[arch]};\n{_BARRIER}" + "".join(
+        device_source(*x) for x in programs.items()
+    )
+    flags = [
+        "-x",
+        "hip",
+        "-O2",
+        f"--offload-arch={arch}",
+        "--offload-device-only",
+        "--no-gpu-bundle-output",
+        "-nogpuinc",
+        "-nogpulib",
+    ]
     code = _compiled(on_device, folder / f"{stem}.co", *flags)
     for seed in seeds:
         given, (expected, found) = inputs(seed), np.zeros((2, 2 * STEPS, LANES), np.uint64)
@@ -130,12 +166,18 @@ def disagreements(seeds, arch, folder, ran=None):
 
 
 def main(count=2000, first=0):
-    ran, batches = set(), [range(n, min(n + PER_FILE, first + count)) for n in range(first, first + count, PER_FILE)]
+    ran, batches = (
+        set(),
+        [range(n, min(n + PER_FILE, first + count)) for n in range(first, first + count, PER_FILE)],
+    )
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         jobs = [(seeds, arch) for seeds in batches for arch in WAVES]
         found = pool.map(lambda job: [(job[1], x) for x in disagreements(*job, Path(folder), ran)], jobs)
         differing = [pair for batch in found for pair in batch]
-    print(f"{count} programs on each of {len(WAVES)} targets ran {len(ran)} instructions; these differ: {differing}")
+    print(
+        f"{count} programs on each of {len(WAVES)} targets ran {len(ran)} instructions; these differ: {differing}"
+    )
+    print(*sorted(ran))
     return int(bool(differing))
 
 

@@ -1,6 +1,6 @@
 """Fuzzes the code objects of lpemu's own kernels on each AMD target, and demands the emulator's bits.
 
-    python -m benchmarks.machine_code.shipped [EXAMPLES]
+python -m benchmarks.machine_code.shipped [EXAMPLES]
 """
 
 import sys
@@ -15,7 +15,9 @@ def main(examples="500"):
         for arch in ("gfx942", "gfx950", "gfx1250"):
             kernel = kernel_type(arch, "isa")
             fuzzer = Fuzzer(kernel, **kernel.comparison(), name=str(kernel))
-            print(report := fuzzer.run(kernel.limits().problems(), int(examples), shrink_seconds=5), flush=True)
+            print(
+                report := fuzzer.run(kernel.limits().problems(), int(examples), shrink_seconds=5), flush=True
+            )
             passed &= report.ok
     return int(not passed)
 

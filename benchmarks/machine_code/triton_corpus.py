@@ -1,6 +1,6 @@
 """Other people's Triton kernels, unmodified, and ours for `dot_scaled`, on each AMD target.
 
-    python -m benchmarks.machine_code.triton_corpus [ARCH or part of a case's name ...]
+python -m benchmarks.machine_code.triton_corpus [ARCH or part of a case's name ...]
 """
 
 import functools
@@ -57,13 +57,18 @@ def paged_attention(arch, queries, fp8=False):
         k, v = ((16 * x).to(fp8_of(arch)) for x in (k, v))
         descales[1:] = torch.tensor(0.07), torch.tensor(0.05)
     problem = lp.Attention(q, k, v, mask="b", sink=sink, k_descale=descales[1], v_descale=descales[2])
-    lp.assert_ok(problem, kernels.vllm_paged(SimpleNamespace(tensors=(q, k, v), descales=descales, sink=sink)))
+    lp.assert_ok(
+        problem, kernels.vllm_paged(SimpleNamespace(tensors=(q, k, v), descales=descales, sink=sink))
+    )
 
 
 @case(gpt_oss_attention={})
 def gpt_oss_attention(arch):
     module("gpt_oss")
-    tensors, sink = (normal(1, 4, 150, 64), normal(1, 2, 150, 64), normal(1, 2, 150, 64, seed=1)), normal(4) + 2
+    tensors, sink = (
+        (normal(1, 4, 150, 64), normal(1, 2, 150, 64), normal(1, 2, 150, 64, seed=1)),
+        normal(4) + 2,
+    )
     out = kernels.gpt_oss(SimpleNamespace(tensors=tensors, sink=sink))
     lp.assert_ok(lp.Attention(*tensors, mask="b", sink=sink.float()), out)
 
@@ -142,12 +147,22 @@ def rope(arch):
 
 _FUNCTIONS = torch.nn.functional
 _LIGER = {
-    "rms_norm": ("LigerRMSNormFunction", "xw", (1e-6, 0.0, "gemma"), lambda x, w: _FUNCTIONS.rms_norm(x, w.shape, w, 1e-6)),
-    "layer_norm": ("LigerLayerNormFunction", "xww", (1e-6,), lambda x, w, b: _FUNCTIONS.layer_norm(x, w.shape, w, b, 1e-6)),
+    "rms_norm": (
+        "LigerRMSNormFunction",
+        "xw",
+        (1e-6, 0.0, "gemma"),
+        lambda x, w: _FUNCTIONS.rms_norm(x, w.shape, w, 1e-6),
+    ),
+    "layer_norm": (
+        "LigerLayerNormFunction",
+        "xww",
+        (1e-6,),
+        lambda x, w, b: _FUNCTIONS.layer_norm(x, w.shape, w, b, 1e-6),
+    ),
     "swiglu": ("LigerSiLUMulFunction", "xx", (), lambda a, b: _FUNCTIONS.silu(a) * b),
     "geglu": ("LigerGELUMulFunction", "xx", (), lambda a, b: _FUNCTIONS.gelu(a, approximate="tanh") * b),
     "softmax": ("LigerSoftmaxFunction", "x", (), lambda x: x.softmax(-1)),
-}  # fmt: skip
+}
 
 
 @case(
@@ -202,7 +217,9 @@ def main(words):
             try:
                 with lp.amdgpu.triton(arch) as launches:
                     CASES[name](arch)
-                outcome += f", {len(launches)} launches, {max((x.evidence for x in launches), key='assumed'.__eq__)}"
+                outcome += (
+                    f", {len(launches)} launches, {max((x.evidence for x in launches), key='assumed'.__eq__)}"
+                )
             except (AssertionError, ValueError, lp.amdgpu.KernelError) as error:
                 failures, outcome = failures + 1, f"FAIL: {error}"
             print(f"{arch:8} {name:34} {time.perf_counter() - start:5.1f} s  {outcome}", flush=True)

@@ -89,7 +89,10 @@ def gpt_oss(inputs):
 
 
 def vllm_paged(inputs, page=16, segments=16):
-    module, (q, k, v) = vllm("triton_unified_attention"), (x[0].transpose(0, 1).contiguous() for x in inputs.tensors)
+    module, (q, k, v) = (
+        vllm("triton_unified_attention"),
+        (x[0].transpose(0, 1).contiguous() for x in inputs.tensors),
+    )
     pages, ints = -(-len(k) // page), functools.partial(torch.tensor, dtype=torch.int32, device=q.device)
     table = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).to(q.device)
 
@@ -131,11 +134,15 @@ def scaled_mm(inputs, fast=False, out=torch.bfloat16):
 
 
 def vllm_scaled_mm(inputs):
-    return vllm("triton_scaled_mm").triton_scaled_mm(inputs.tensors[0], inputs.tensors[1].T, *inputs.descales, torch.bfloat16)
+    return vllm("triton_scaled_mm").triton_scaled_mm(
+        inputs.tensors[0], inputs.tensors[1].T, *inputs.descales, torch.bfloat16
+    )
 
 
 def vllm_block_mm(inputs):
-    return vllm("fp8_utils").w8a8_triton_block_scaled_mm(*inputs.tensors, *inputs.descales, [128, 128], torch.bfloat16)
+    return vllm("fp8_utils").w8a8_triton_block_scaled_mm(
+        *inputs.tensors, *inputs.descales, [128, 128], torch.bfloat16
+    )
 
 
 def vllm_matmul(inputs):

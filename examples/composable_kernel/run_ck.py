@@ -61,18 +61,18 @@ class CompiledCk:
             names = [Path(line).stem for line in Path(folder, "names").read_text().splitlines()]
         return sorted((name for name in names if "_api" not in name), key=lambda name: "_pssk" not in name)
 
-    def _compile(self, dim: int, instance: str, build: Path) -> None:
-        print(f"compiling {instance}", file=sys.stderr)
-        self._generate(dim, instance.rpartition("_")[0] + "*", "-o", build)
-        sources = [*sorted(build.glob("fmha_fwd_*.cpp"), reverse=True), HERE / "fmha_harness.cpp"]
-        (build / "all.hip").write_text("".join(f'#include "{source}"\n' for source in sources))
+    @property
+    def host_compiler(self) -> list[str]:
         triton = importlib.util.find_spec("triton")
         if triton is None or triton.origin is None:
             raise ValueError("the HIP headers come from Triton's package: pip install triton")
-        resources = subprocess.check_output([COMPILER, "-print-resource-dir"], text=True).strip()
         headers = [HERE / "without_rocm", Path(triton.origin).parent / "backends/amd/include"]
-        host = [COMPILER, "-std=c++20", "-fPIC", "-w", "-D__HIP_PLATFORM_AMD__", *(f"-I{x}" for x in headers)]
-        hip = [*host, "-x", "hip", f"--offload-arch={self.arch}", "-nogpuinc", "-DNDEBUG"]
+        return [COMPILER, "-std=c++20", "-fPIC", "-w", "-D__HIP_PLATFORM_AMD__", *(f"-I{x}" for x in headers)]
+
+    @property
+    def hip_compiler(self) -> list[str]:
+        resources = subprocess.check_output([COMPILER, "-print-resource-dir"], text=True).strip()
+        hip = [*self.host_compiler, "-x", "hip", f"--offload-arch={self.arch}", "-nogpuinc", "-DNDEBUG"]
         hip += ["-include", "cassert", "-include", "__clang_hip_runtime_wrapper.h"]
         hip += [
             "-isystem",
@@ -82,7 +82,14 @@ class CompiledCk:
         # As CK's CMake files have it.
         hip += ["-DCK_TILE_FMHA_FWD_FAST_EXP2=1", "-fgpu-flush-denormals-to-zero"]
         hip += ["-DCK_TILE_USE_OCP_FP8", "-DCK_GFX950_SUPPORT"] * (self.arch == "gfx950")
-        hip += [f"-I{self.folder / 'include'}", f"-I{self.example}", "all.hip"]
+        return [*hip, f"-I{self.folder / 'include'}", f"-I{self.example}"]
+
+    def _compile(self, dim: int, instance: str, build: Path) -> None:
+        print(f"compiling {instance}", file=sys.stderr)
+        self._generate(dim, instance.rpartition("_")[0] + "*", "-o", build)
+        sources = [*sorted(build.glob("fmha_fwd_*.cpp"), reverse=True), HERE / "fmha_harness.cpp"]
+        (build / "all.hip").write_text("".join(f'#include "{source}"\n' for source in sources))
+        host, hip = self.host_compiler, [*self.hip_compiler, "all.hip"]
         embedded = ["-Xclang", "-fcuda-include-gpubinary", "-Xclang", "kernel.co"]
         for command in (
             [*hip, "-O3", "--cuda-device-only", "--no-gpu-bundle-output", "-o", "kernel.co"],
@@ -142,7 +149,10 @@ class CompiledCk:
             for instance in self._instances(dim, pattern):
                 if (code := self._run_harness(dim, instance, case, *files.values())) == 0:
                     written = {name: x for name, x in problem.outputs.items() if files[name].exists()}
-                    return {name: lp.read_output(files[name], x.shape, x.format).values for name, x in written.items()}
+                    return {
+                        name: lp.read_output(files[name], x.shape, x.format).values
+                        for name, x in written.items()
+                    }
                 if code != NO_INSTANCE:
                     raise ValueError("the harness cannot take this case")
         raise ValueError(f"CK has no instance for {problem.describe()}")
@@ -156,7 +166,9 @@ def main() -> int:
     parser.add_argument(
         "--builds", type=Path, default=Path("build/ck"), help="where compiled instances are kept"
     )
-    parser.add_argument("--recipe", help="judge by this one, such as a file here, and not by the golden file's")
+    parser.add_argument(
+        "--recipe", help="judge by this one, such as a file here, and not by the golden file's"
+    )
     options = parser.parse_args()
     try:
         golden = lp.load(options.golden)

@@ -2,7 +2,8 @@
 
     python -m reference.captures.hopper_libraries --cases 400 --shapes 2000 -o reference/captures
 
-It needs PyTorch with CUDA, Triton and fa3-fwd. The exit code is 1 if a bit differs where a recipe claims to be measured.
+It needs PyTorch with CUDA, Triton and fa3-fwd.
+The exit code is 1 if a bit differs where a recipe claims to be measured.
 """
 
 import argparse

@@ -36,7 +36,7 @@ def is_array(value: Any) -> bool:
 
 
 def _span(name: str, array: Any) -> tuple[Region, int]:
-    """From its lowest byte to its highest, at its address in this process; and where its first element lies in that."""
+    """From its lowest byte to its highest, where it lies in this process; and its first element's place in that."""
     if isinstance(array, np.ndarray):
         if array.dtype.hasobject:
             raise TypeError(f"{name} is an array of Python objects; it must hold numbers")
@@ -67,7 +67,9 @@ class Memory:
         return start + first
 
     def table(self, anchor: Array) -> Array:
-        rows = [(x.start, x.start + x.size, x.host_address - anchor.ctypes.data, x.writable) for x in self.regions]
+        rows = [
+            (x.start, x.start + x.size, x.host_address - anchor.ctypes.data, x.writable) for x in self.regions
+        ]
         # Of views that overlap, a writable one must be found first.
         return np.array(sorted(rows, key=lambda row: not row[state.REGION_WRITABLE]), np.int64)
 
@@ -89,7 +91,10 @@ def _bytes_of(value: Any, name: str, memory: Memory) -> tuple[bytes, int]:
         content, most = b"", 1
         for field, member in zip(getattr(value, "_fields", itertools.count()), value, strict=False):
             part, alignment = _bytes_of(member, f"{name}, field {field}", memory)
-            content, most = content.ljust(round_up(len(content), alignment), b"\0") + part, max(most, alignment)
+            content, most = (
+                content.ljust(round_up(len(content), alignment), b"\0") + part,
+                max(most, alignment),
+            )
         return content.ljust(round_up(len(content), most), b"\0"), most
     raise TypeError(
         f"{name} is of type {type(value).__name__}; it must be an array, a numpy scalar such as np.int32(…), bytes, "
@@ -116,11 +121,15 @@ def argument_segment(
         name = argument_name(number, names[number] if names else parameter.name)
         content = _bytes_of(value, name, memory)[0]
         if parameter.kind != "all" and len(content) != parameter.size:
-            raise ValueError(f"{name} has {len(content)} bytes, and {entry.name} takes {parameter.size} there")
+            raise ValueError(
+                f"{name} has {len(content)} bytes, and {entry.name} takes {parameter.size} there"
+            )
         segment[parameter.offset : parameter.offset + len(content)] = content
     for parameter in entry.parameters:
         if (value := hidden.get(parameter.kind.removeprefix("hidden_"))) is not None:
-            segment[parameter.offset : parameter.offset + parameter.size] = value.to_bytes(parameter.size, "little")
+            segment[parameter.offset : parameter.offset + parameter.size] = value.to_bytes(
+                parameter.size, "little"
+            )
     return read_only(bytes(segment) + bytes(_WIDEST_LOAD))
 
 

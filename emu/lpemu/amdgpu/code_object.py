@@ -84,22 +84,28 @@ def _image(elf: Any, content: bytes) -> Array:
     segments = [x.header for x in elf.iter_segments("PT_LOAD")]
     size = max((x.p_vaddr + x.p_memsz for x in segments), default=0)
     if not 0 < size <= MOST_BYTES:
-        raise ValueError("it is not linked" if not size else f"it takes over {MOST_BYTES >> 30} GiB when loaded")
+        raise ValueError(
+            "it is not linked" if not size else f"it takes over {MOST_BYTES >> 30} GiB when loaded"
+        )
     image = np.zeros(size, np.uint8)
     for x in segments:
         image[x.p_vaddr : x.p_vaddr + x.p_filesz] = np.frombuffer(content, np.uint8, x.p_filesz, x.p_offset)
     for section in (x for x in elf.iter_sections() if isinstance(x, RelocationSection) and x["sh_addr"]):
         for change in section.iter_relocations():
             symbol = elf.get_section(section["sh_link"]).get_symbol(change["r_info_sym"])
-            if change["r_info_type"] not in (_ABSOLUTE_64, _RELATIVE_64) or (symbol.name and not symbol["st_value"]):
+            if change["r_info_type"] not in (_ABSOLUTE_64, _RELATIVE_64) or (
+                symbol.name and not symbol["st_value"]
+            ):
                 raise ValueError(f"it needs {symbol.name or 'a relocation'} from a loader")
-            struct.pack_into("<Q", image, change["r_offset"], IMAGE_BASE + symbol["st_value"] + change["r_addend"])
+            struct.pack_into(
+                "<Q", image.data, change["r_offset"], IMAGE_BASE + symbol["st_value"] + change["r_addend"]
+            )
     return image
 
 
 def _entry(metadata: dict[str, Any], symbols: dict[str, int], image: Array) -> Entry:
     place = symbols[metadata[".symbol"]]
-    descriptor = Descriptor(*struct.unpack_from("<3I4xq24x2I2H", image, place))
+    descriptor = Descriptor(*struct.unpack_from("<3I4xq24x2I2H", image.data, place))
     descriptor = descriptor._replace(argument_bytes=metadata[".kernarg_segment_size"])
     parameters = tuple(
         Parameter(str(x.get(".name", "")), int(x[".offset"]), int(x[".size"]), str(x[".value_kind"]))
@@ -121,27 +127,48 @@ def _read(content: bytes, wanted: str | None) -> CodeObject:
         raise ValueError("it is cut short")
     sections = list(elf.iter_sections())
     notes = [x for section in sections if isinstance(section, NoteSection) for x in section.iter_notes()]
-    documents = [msgpack.unpackb(x["n_descdata"]) for x in notes if x["n_type"] in (_METADATA_NOTE, "NT_AMDGPU_METADATA")]
+    documents = [
+        msgpack.unpackb(x["n_descdata"])
+        for x in notes
+        if x["n_type"] in (_METADATA_NOTE, "NT_AMDGPU_METADATA")
+    ]
     if arch is None or wanted not in (None, arch.name):
-        target = next((x.get("amdhsa.target", "").rpartition("--")[2] for x in documents), "") or "another GPU"
+        target = (
+            next((x.get("amdhsa.target", "").rpartition("--")[2] for x in documents), "") or "another GPU"
+        )
         raise ValueError(f"it is for {target}, not for {wanted or ', '.join(ARCHS)}")
-    table = [x for section in sections if isinstance(section, SymbolTableSection) for x in section.iter_symbols()]
+    table = [
+        x for section in sections if isinstance(section, SymbolTableSection) for x in section.iter_symbols()
+    ]
     symbols, image = {x.name: x["st_value"] for x in table}, _image(elf, content)
     entries = [_entry(x, symbols, image) for document in documents for x in document["amdhsa.kernels"]]
     if not entries:
         raise ValueError("it holds no kernel")
     # Hand-written functions state no size.
-    sizes = {x.address: 0 for x in entries} | {x["st_value"]: x["st_size"] for x in table if x["st_info"]["type"] == "STT_FUNC"}
+    sizes = {x.address: 0 for x in entries} | {
+        x["st_value"]: x["st_size"] for x in table if x["st_info"]["type"] == "STT_FUNC"
+    }
     text = elf.get_section_by_name(".text")
     starts = sorted(sizes)
     ends = [*starts[1:], text["sh_addr"] + text["sh_size"]]
-    functions = {start: start + sizes[start] if sizes[start] else end for start, end in zip(starts, ends, strict=True)}
+    functions = {
+        start: start + sizes[start] if sizes[start] else end for start, end in zip(starts, ends, strict=True)
+    }
     return CodeObject(content, arch, image, {x.name: x for x in entries}, symbols, functions)
 
 
 def read_code_object(content: bytes, what: str, arch: str | None = None) -> CodeObject:
     try:
         return _read(content, arch)
-    except (ELFError, struct.error, LookupError, TypeError, AttributeError, OverflowError, AssertionError, ValueError) as error:
+    except (
+        ELFError,
+        struct.error,
+        LookupError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        AssertionError,
+        ValueError,
+    ) as error:
         reason = error if type(error) is ValueError else "it is cut short or damaged"
         raise ValueError(f"cannot load {what} as a code object: {reason}") from None

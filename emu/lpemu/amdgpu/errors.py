@@ -26,7 +26,7 @@ class KernelFault(KernelError):
 
 
 class OutOfBounds(KernelFault):
-    """An access outside the launch's arrays, the workgroup's LDS or the lane's scratch, or a write to a read-only array."""
+    """An access outside the launch's arrays, LDS or scratch, or a write to a read-only array."""
 
 
 class UnwrittenLds(KernelFault):

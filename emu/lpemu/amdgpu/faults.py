@@ -20,7 +20,9 @@ def _beside(memory: Memory, address: int, size: int) -> tuple[str, str | None]:
     """Where an access lies, and the name of the nearest array."""
     region = memory.nearest(address)
     if region is None:
-        return f"at {address % (1 << 64):#x}, far from any array" + " (a null pointer?)" * (0 <= address < 1 << 32), None
+        return f"at {address % (1 << 64):#x}, far from any array" + " (a null pointer?)" * (
+            0 <= address < 1 << 32
+        ), None
     offset = address - region.start
     if offset < 0:
         return f"that start {-offset:,} bytes before {region.name}", region.name
@@ -41,8 +43,12 @@ def _access(launch: Dispatch, status: int, fault: Array) -> tuple[type[KernelFau
     if status == state.UNWRITTEN:
         return UnwrittenLds, f"{access} at byte {address:,} of LDS, which nothing has written", None
     other = f"wave {other_wave}" if other_wave >= 0 else "another wave"
-    did = "wrote" if status == state.RACE_WITH_WRITE else "read"
-    return LdsRace, f"a race: {access} at byte {address:,} of LDS, which {other} {did} with no barrier between", None
+    did = "writes" if status == state.RACE_WITH_WRITE else "reads"
+    return (
+        LdsRace,
+        f"a race: {access} at byte {address:,} of LDS, which {other} {did} with no barrier between",
+        None,
+    )
 
 
 def described(

@@ -24,15 +24,24 @@ def widened(codes: Value, format: Format) -> Value:
     if format.min_exponent == FP32.min_exponent:
         return (codes << 23 - format.mantissa_bits).view("f32")
     magnitude = codes.field(0, codec.sign_shift)
-    value = (magnitude << 23 - format.mantissa_bits).view("f32") * 2.0 ** (format.min_exponent - FP32.min_exponent)
-    value = where(magnitude == codec.infinity_code, math.inf, where(magnitude > format.max_code, math.nan, value))
+    value = (magnitude << 23 - format.mantissa_bits).view("f32") * 2.0 ** (
+        format.min_exponent - FP32.min_exponent
+    )
+    value = where(
+        magnitude == codec.infinity_code, math.inf, where(magnitude > format.max_code, math.nan, value)
+    )
     if codec.nan_is_negative_zero:
         value = where(codes == 1 << codec.sign_shift, math.nan, value)
     return (value.bits | codes >> codec.sign_shift << 31).view("f32")
 
 
 def narrowed(
-    on: Operands, x: Value, format: Format, rounding: str = "nearest_even", saturate: bool = False, noise: Value | None = None
+    on: Operands,
+    x: Value,
+    format: Format,
+    rounding: str = "nearest_even",
+    saturate: bool = False,
+    noise: Value | None = None,
 ) -> Value:
     """The codes of float32 or wide values. With `noise`, the rounding is stochastic."""
     x = x if noise is None else x.to("wide")
@@ -46,7 +55,9 @@ def narrowed(
         _UNREAD if noise is None else on.spilled(noise.spread(x.lanes)),
         on.code.allocate(4),
     )
-    on.call(Routine("lpemu.formats.convert_routine", "encode_narrow" if x.type == "f32" else "encode_wide"), job)
+    on.call(
+        Routine("lpemu.formats.convert_routine", "encode_narrow" if x.type == "f32" else "encode_wide"), job
+    )
     return on.code.load(codes, f"u{8 * format.code_bytes}", x.lanes)
 
 

@@ -51,7 +51,9 @@ def translate(forms: tuple[Form, ...], arch: Arch, mode_key: int) -> Translation
         operands.require_all_modifiers_used()
     code = handler.finished()
     name = "h" + hashlib.sha256((cpu_description() + code.function("")).encode()).hexdigest()[:31]
-    return Translation(name, code.function(name), tuple(handler.slots), handler.evidence, handler.is_atomic, handler.kept)
+    return Translation(
+        name, code.function(name), tuple(handler.slots), handler.evidence, handler.is_atomic, handler.kept
+    )
 
 
 def _machine() -> Any:
@@ -69,11 +71,16 @@ def addresses_of(translations: Iterable[Translation]) -> dict[str, int]:
         if not new:
             return _addresses
         compiler = _machine()
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context=llvm.create_context()), _machine())
+        engine = llvm.create_mcjit_compiler(
+            llvm.parse_assembly("", context=llvm.create_context()), _machine()
+        )
         for done, (name, source) in enumerate(new.items()):
             if (code := read_cached(name)) is None:
                 progress.advance("translating instructions", done, len(new))
-                write_cached(name, code := compiler.emit_object(llvm.parse_assembly(source, context=llvm.create_context())))
+                write_cached(
+                    name,
+                    code := compiler.emit_object(llvm.parse_assembly(source, context=llvm.create_context())),
+                )
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         progress.advance("translating instructions", len(new), len(new))
         engine.finalize_object()

@@ -39,7 +39,13 @@ class Launch:
 
     def __str__(self) -> str:
         assumed = [name for name, evidence in self.instructions.items() if evidence == "assumed"]
-        reason = "" if not assumed else f" ({', '.join(assumed)})" if len(assumed) < len(self.instructions) else " (all instructions)"
+        reason = (
+            ""
+            if not assumed
+            else f" ({', '.join(assumed)})"
+            if len(assumed) < len(self.instructions)
+            else " (all instructions)"
+        )
         counts = f"{self.workgroups:,} workgroups, {self.steps:,} steps"
         return f"{self.kernel} on an emulated {self.arch}: {counts}; evidence {self.evidence}{reason}"
 
@@ -48,7 +54,9 @@ def _extents(what: str, given: Any, least: int, limits: Sequence[int], default: 
     numbers = [*given] if isinstance(given, Sequence | np.ndarray) and not isinstance(given, str) else [given]
     if not 1 <= len(numbers) <= 3:
         raise ValueError(f"{what} must have one to three numbers, not {len(numbers)}")
-    x, y, z = (whole_number(f"{what}[{n}]", [*numbers, default, default][n], least, limits[n]) for n in range(3))
+    x, y, z = (
+        whole_number(f"{what}[{n}]", [*numbers, default, default][n], least, limits[n]) for n in range(3)
+    )
     return x, y, z
 
 
@@ -109,7 +117,9 @@ class Kernel:
             regions.add(f"memory[{number}]", array)
         shared_bytes = whole_number("shared_bytes", shared_bytes, 0)
         start = dispatch(self._entry, self._code.arch, extents, threads, args, names, shared_bytes, regions)
-        ran, steps = run(self._program, start._replace(checks_lds=switch("check_lds", check_lds)), runs, timeout)
+        ran, steps = run(
+            self._program, start._replace(checks_lds=switch("check_lds", check_lds)), runs, timeout
+        )
         instructions = self._program.evidence_of(ran)
         evidence = weakest(["published", *instructions.values()])
         return Launch(self.name, self.arch, evidence, instructions, sum(map(len, runs)), steps)
@@ -120,7 +130,9 @@ def _code_object(content: bytes, what: str, arch: str | None) -> CodeObject:
     return read_code_object(content, what, arch)
 
 
-def load(source: str | os.PathLike[str] | bytes, entry: str | None = None, *, arch: str | None = None) -> Kernel:
+def load(
+    source: str | os.PathLike[str] | bytes, entry: str | None = None, *, arch: str | None = None
+) -> Kernel:
     """The kernel `entry` of a code object for gfx942, gfx950 or gfx1250, given by its path or as bytes.
 
     `entry` may be left out if there is only one, and may be a part of a mangled name. `arch` chooses from a bundle.
@@ -130,11 +142,15 @@ def load(source: str | os.PathLike[str] | bytes, entry: str | None = None, *, ar
     if arch is not None:
         look_up("arch", arch, ARCHS)
     what = "these bytes" if isinstance(source, bytes) else os.fspath(source)
-    if not isinstance(source, bytes) and not (os.stat(source).st_size <= MOST_BYTES and os.path.isfile(source)):
-        raise ValueError(f"cannot load {what} as a code object: it must be a file of at most {MOST_BYTES >> 30} GiB")
+    if not isinstance(source, bytes) and not (
+        os.stat(source).st_size <= MOST_BYTES and os.path.isfile(source)
+    ):
+        raise ValueError(
+            f"cannot load {what} as a code object: it must be a file of at most {MOST_BYTES >> 30} GiB"
+        )
     code = _code_object(source if isinstance(source, bytes) else Path(source).read_bytes(), what, arch)
     matches = [name for name in code.entries if str(entry or "") in name]
     if entry is None and len(matches) > 1:
         raise ValueError(f"{what} holds {len(matches)} kernels; entry must name one of {', '.join(matches)}")
-    chosen = look_up("entry", matches[0] if len(matches) == 1 else entry, code.entries)
+    chosen = look_up("entry", matches[0] if len(matches) == 1 else str(entry), code.entries)
     return Kernel(code, chosen, from_disassembler(code, chosen))

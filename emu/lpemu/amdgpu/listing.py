@@ -40,7 +40,9 @@ def objdump(path: str | os.PathLike[str], *options: str) -> str:
     of_rocm = rocm_files("lib/llvm/bin/llvm-objdump", "llvm/bin/llvm-objdump")
     tool = next(filter(None, map(shutil.which, (*of_rocm, *_DISASSEMBLERS))), None)
     if tool is None:
-        raise Unavailable("reading machine code needs llvm-objdump, from ROCm or from LLVM 22 (Debian: llvm-22)")
+        raise Unavailable(
+            "reading machine code needs llvm-objdump, from ROCm or from LLVM 22 (Debian: llvm-22)"
+        )
     done = subprocess.run([tool, "-d", *options, path], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise ValueError(f"{tool} could not read the code object: {done.stderr.strip()}")
@@ -69,7 +71,12 @@ def from_disassembler(code: CodeObject, entry: Entry) -> list[Line]:
         lines = list(_disassembled(file.name, entry.address + skipped, code.functions[entry.address]))
         if any(_USES_PC.match(line.text) for line in lines):
             kernels = {x.address for x in code.entries.values()}
-            lines += (x for start, end in code.functions.items() if start not in kernels for x in _disassembled(file.name, start, end))
+            lines += (
+                x
+                for start, end in code.functions.items()
+                if start not in kernels
+                for x in _disassembled(file.name, start, end)
+            )
     return _plain(lines)
 
 
@@ -81,7 +88,9 @@ def from_assembly(listing: str, code: CodeObject, entry: Entry) -> list[Line]:
     for line in listing.partition("\t.amdgpu_metadata")[0].splitlines():
         directive, *rest = line.split(None, 1) or [""]
         if directive == ".file" and (named := re.match(r'(\d+) (".*?") (".*?")', rest[0])):
-            files[named[1]] = os.path.join(*(os.fsdecode(ast.literal_eval(f"b{x}")) for x in named.groups()[1:]))
+            files[named[1]] = os.path.join(
+                *(os.fsdecode(ast.literal_eval(f"b{x}")) for x in named.groups()[1:])
+            )
         elif directive == ".loc":
             file, number = rest[0].split()[:2]
             source = f"{files.get(file, '?')}:{number}" if number != "0" else source
@@ -97,7 +106,13 @@ def from_assembly(listing: str, code: CodeObject, entry: Entry) -> list[Line]:
         if (name := found[1] or found[3]) not in labels:
             raise UnknownInstruction(f"the symbol {name}")
         distance, part = (labels[name] - counter) % (1 << 64), found[2] or found[4] or "64"
-        return str(distance if part == "64" else distance >> 32 if part in ("32@hi", ">>32") else distance & 0xFFFFFFFF)
+        return str(
+            distance
+            if part == "64"
+            else distance >> 32
+            if part in ("32@hi", ">>32")
+            else distance & 0xFFFFFFFF
+        )
 
     for n, (address, text, _) in enumerate(lines):
         if _BRANCH.match(text):

@@ -82,7 +82,12 @@ class Handler:
 class Operands:
     def __init__(self, handler: Handler, form: Form, part: int = 0) -> None:
         self.handler, self.name, self.shapes, self.part = handler, form.name, form.shapes, part
-        self.code, self.arch, self.mode, self.lanes = handler.code, handler.arch, handler.mode, handler.arch.wave
+        self.code, self.arch, self.mode, self.lanes = (
+            handler.code,
+            handler.arch,
+            handler.mode,
+            handler.arch.wave,
+        )
         self._modifiers, self._asked = dict(form.modifiers), set(_HINTS)
         self.mask_type = f"u{self.lanes}"
         # The lanes that are written. DPP takes some away.
@@ -192,7 +197,13 @@ class Operands:
         elif isinstance(field, float):
             yield f"i64 {struct.unpack('I', struct.pack('f', field))[0]}"
         else:
-            yield f"ptr {field}" if isinstance(field, str) else str(field) if isinstance(field, Value) else f"i64 {int(field)}"
+            yield (
+                f"ptr {field}"
+                if isinstance(field, str)
+                else str(field)
+                if isinstance(field, Value)
+                else f"i64 {int(field)}"
+            )
 
 
 def words_of(value: Value) -> list[Value]:

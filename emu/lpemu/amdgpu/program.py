@@ -43,7 +43,16 @@ class Program:
         self.addresses = np.array(sorted(landings), np.int64)
         self.landings = np.array([landings[address] for address in sorted(landings)], np.int64)
         self._parsed = [parse(line.text) for line in self.lines]
-        last = max((x.last for parts in self._parsed for part in parts for x in part.operands if x.shape.kind == "vector"), default=0)
+        last = max(
+            (
+                x.last
+                for parts in self._parsed
+                for part in parts
+                for x in part.operands
+                if x.shape.kind == "vector"
+            ),
+            default=0,
+        )
         # Registers that are only reached by indexing follow the one that is named.
         self.register_count = last + 1 + _WIDEST
         self._landing, self._constants = landings, dict[int, int]()
@@ -67,10 +76,16 @@ class Program:
             try:
                 translations.append(translate(tuple(part.form for part in parts), self.arch, key))
             except UnknownInstruction as error:
-                unknown["words that the disassembler does not know" if str(error) in (".long", "<unknown>") else str(error)] = None
+                unknown[
+                    "words that the disassembler does not know"
+                    if str(error) in (".long", "<unknown>")
+                    else str(error)
+                ] = None
         if unknown:
             more = f" and {len(unknown) - _NAMES_SHOWN} more" * (len(unknown) > _NAMES_SHOWN)
-            raise UnknownInstruction(f"cannot run {self.name} for {self.arch.name}: it uses {', '.join([*unknown][:_NAMES_SHOWN])}{more}")
+            raise UnknownInstruction(
+                f"cannot run {self.name} for {self.arch.name}: it uses {', '.join([*unknown][:_NAMES_SHOWN])}{more}"
+            )
         rows = np.zeros((len(self.lines), state.ROW_WORDS), np.int32)
         for row, parts, translation in zip(rows, self._parsed, translations, strict=True):
             row[: len(translation.slots)] = [self._word(parts[slot.part], slot) for slot in translation.slots]
@@ -88,7 +103,11 @@ class Program:
             return self._landing[int(operand.constant)]
         if operand.constant:
             return self._constant(constant_bits(operand.constant, slot.type))
-        return state.VECTORS + operand.first * self.arch.wave if operand.shape.kind == "vector" else operand.first
+        return (
+            state.VECTORS + operand.first * self.arch.wave
+            if operand.shape.kind == "vector"
+            else operand.first
+        )
 
     def _constant(self, bits: int) -> int:
         return self._constants.setdefault(bits, -2 * (len(self._constants) + 1))

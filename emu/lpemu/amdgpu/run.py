@@ -25,6 +25,7 @@ from lpemu.native.threads import share
 _WORK_PER_INSTRUCTION = 5000
 # The loops clear and check whole vectors, which may reach this far past an array's end.
 _SLACK = 4 * LANES
+_LOOP = "lpemu.amdgpu.routines.schedule", "run"
 
 
 class _Thread:
@@ -32,10 +33,20 @@ class _Thread:
 
     def __init__(self, program: Program, launch: Dispatch) -> None:
         self.program, self.launch = program, launch
-        self.cursor, self.fault, self.ran = np.zeros(state.CURSOR_WORDS, np.int64), np.zeros(6, np.int64), np.zeros(len(program.lines), np.uint8)
-        self.lds, self.writers, self.readers = (scratch(launch.lds_bytes + _SLACK, np.uint8) for _ in range(3))
-        self.scratch = scratch(launch.scratch_bytes * program.arch.wave * len(launch.start) + _SLACK, np.uint8)
-        self.waves = np.zeros((len(launch.start), state.VECTORS + program.register_count * program.arch.wave), np.uint32)
+        self.cursor, self.fault, self.ran = (
+            np.zeros(state.CURSOR_WORDS, np.int64),
+            np.zeros(6, np.int64),
+            np.zeros(len(program.lines), np.uint8),
+        )
+        self.lds, self.writers, self.readers = (
+            scratch(launch.lds_bytes + _SLACK, np.uint8) for _ in range(3)
+        )
+        self.scratch = scratch(
+            launch.scratch_bytes * program.arch.wave * len(launch.start) + _SLACK, np.uint8
+        )
+        self.waves = np.zeros(
+            (len(launch.start), state.VECTORS + program.register_count * program.arch.wave), np.uint32
+        )
         self.prepare()
 
     def prepare(self) -> None:
@@ -83,10 +94,32 @@ class _Thread:
         self.words = pack(self.machine)
         place = np.array([np.frombuffer(self.words, np.uint8).ctypes.data], np.uint64).view(np.uint32)
         for waves in (start, self.waves):
-            waves[:, state.MACHINE : state.MACHINE + 2], waves[:, state.REGISTER_COUNT] = place, program.register_count
+            waves[:, state.MACHINE : state.MACHINE + 2], waves[:, state.REGISTER_COUNT] = (
+                place,
+                program.register_count,
+            )
+
+    def _raced_or_unwritten(self, reader: Array) -> Array:
+        """The read was a race if a wave whose turn comes later writes there before its next barrier."""
+        fault, number = self.fault.copy(), int(self.cursor[TURN])
+        # The loop stops at each wave that faults, and so at the reader when its turn comes again.
+        while number <= self.cursor[TURN] < len(self.waves) - 1:
+            turn = self.cursor[TURN] = self.cursor[TURN] + 1
+            machine_code(*_LOOP).call(self.words, 0, 0)
+            if self.cursor[TURN] < turn:
+                break
+        first, size = fault[[state.FAULT_ADDRESS, state.FAULT_SIZE]]
+        marks = [
+            x
+            for x in self.writers[first : first + size].tolist()
+            if x >= state.SEVERAL and x != number + state.FIRST_WAVE
+        ]
+        if marks:
+            reader[STATUS], fault[state.FAULT_OTHER_WAVE] = state.RACE_WITH_WRITE, marks[0] - state.FIRST_WAVE
+        return fault
 
     def run(self, groups: range, timeout: float, is_wanted: Callable[[int], bool]) -> KernelFault | None:
-        cursor, loop = self.cursor, machine_code("lpemu.amdgpu.routines.schedule", "run")
+        cursor, loop = self.cursor, machine_code(*_LOOP)
         cursor[[GROUP, END_GROUP, BEGUN]] = groups.start, groups.stop, 0
         group, deadline = -1, math.inf
         while cursor[GROUP] < groups.stop and is_wanted(int(cursor[GROUP])):
@@ -98,7 +131,8 @@ class _Thread:
             if not cursor[BEGUN]:
                 continue
             if wave[STATUS] >= state.FAULTED:
-                return described(self.program, self.launch, int(cursor[GROUP]), wave, self.fault, timeout)
+                fault = self._raced_or_unwritten(wave) if wave[STATUS] == state.UNWRITTEN else self.fault
+                return described(self.program, self.launch, int(cursor[GROUP]), wave, fault, timeout)
             if self.machine.columns[key := state.mode_key(int(wave[state.MODE]))] < 0:
                 with first_use:
                     if key not in self.program.columns:
@@ -126,8 +160,12 @@ def run(program: Program, launch: Dispatch, runs: Sequence[range], timeout: floa
         threads.append(thread := _Thread(program, launch))
 
         def work(start: int, stop: int) -> None:
-            for n in range(int(np.searchsorted(firsts, start, "right")) - 1, int(np.searchsorted(firsts, stop))):
-                if failure := thread.run(runs[n][max(start - firsts[n], 0) : stop - firsts[n]], timeout, is_wanted):
+            for n in range(
+                int(np.searchsorted(firsts, start, "right")) - 1, int(np.searchsorted(firsts, stop))
+            ):
+                if failure := thread.run(
+                    runs[n][max(start - firsts[n], 0) : stop - firsts[n]], timeout, is_wanted
+                ):
                     failures[int(thread.cursor[GROUP])] = failure
 
         return work
@@ -138,5 +176,5 @@ def run(program: Program, launch: Dispatch, runs: Sequence[range], timeout: floa
     share(firsts[-1], work, make_worker, f"running {program.name[:40]}", stopped, 1 if is_ordered else None)
     if failures:
         raise failures[min(failures)]
-    ran = np.any([np.zeros(len(program.lines)), *(x.ran for x in threads)], axis=0)
+    ran = sum((x.ran != 0 for x in threads), np.zeros(len(program.lines), bool))
     return ran, sum(int(x.cursor[state.STEPS]) for x in threads)

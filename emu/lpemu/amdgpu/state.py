@@ -21,12 +21,14 @@ ROW_WORDS = 12
 
 # A wave's STATUS. From FAULTED on, the launch cannot go on without Python.
 RUNNING, AT_BARRIER, ENDED, JUMPING, CHANGING_MODE, FAULTED = range(6)
-OUTSIDE, READ_ONLY, UNWRITTEN, RACE_WITH_WRITE, RACE_WITH_READ, TRAP, UNMODELLED, ASTRAY = range(FAULTED, FAULTED + 8)
+OUTSIDE, READ_ONLY, UNWRITTEN, RACE_WITH_WRITE, RACE_WITH_READ, TRAP, UNMODELLED, ASTRAY = range(
+    FAULTED, FAULTED + 8
+)
 
 GLOBAL, LDS, SCRATCH, FLAT = range(4)
 READ, WRITE, ATOMIC_READ, ATOMIC_WRITE, SCALAR_READ = range(5)
-# The upper halves of the flat addresses of LDS and of scratch.
-SHARED_APERTURE, PRIVATE_APERTURE = 0x10000, 0x20000
+# The upper halves of the flat addresses of LDS and of scratch. gfx1250 puts the lane's number into the latter.
+SHARED_APERTURE, PRIVATE_APERTURE, APERTURE_LANE = 0x10000, 0x20000000, 63 << 20
 
 # MODE's bits that change a result: rounding, subnormals, DX10_CLAMP and IEEE; and FP16_OVFL.
 _FLOAT_BITS, _FP16_OVERFLOW = 0x3FF, 1 << 23
@@ -37,6 +39,8 @@ def mode_key(mode: int) -> int:
     return mode & _FLOAT_BITS | (mode & _FP16_OVERFLOW) >> 13
 
 
+# A mark on a byte of LDS is one of these, or a wave's number plus FIRST_WAVE.
+NOBODY, BEFORE_BARRIER, SEVERAL, FIRST_WAVE = range(4)
 # Triton masks a lane's write to LDS by giving it this address, where the hardware drops it.
 MASKED_ADDRESS = 0x7FFFFFFF
 

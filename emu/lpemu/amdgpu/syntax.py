@@ -14,7 +14,9 @@ _WRAPPED = re.compile(r"(neg|abs|sext|lit|lit64)\((.*)\)|(-)([^\d].*)|(\|)(.*)\|
 _REGISTER = re.compile(r"(v|a|s|ttmp)(?:(\d+)|\[(\d+):(\d+)\])(?:\.([lh]))?")
 _NUMBER = re.compile(r"-?(0x[0-9a-f]+|\d+|\d+\.\d+)")
 _NAMED = {"vcc": state.VCC, "exec": state.EXEC, "m0": state.M0, "scc": state.SCC, "src_scc": state.SCC}
-_NAMED |= {f"{name}_{half}": _NAMED[name] + n for name in ("vcc", "exec") for n, half in enumerate(("lo", "hi"))}
+_NAMED |= {
+    f"{name}_{half}": _NAMED[name] + n for name in ("vcc", "exec") for n, half in enumerate(("lo", "hi"))
+}
 _CONSTANTS = {
     "src_shared_base": state.SHARED_APERTURE << 32,
     "src_private_base": state.PRIVATE_APERTURE << 32,

@@ -19,7 +19,12 @@ Meaning: TypeAlias = Callable[[Operands], None]
 _MEANINGS: dict[str, Meaning | None] = {}
 _MODULES = ("control", "integers", "floating", "conversions", "lanes", "memory", "matrix")
 _TYPE = re.compile(r"(?<=_)(?:[uifb]|bf)(?:16|32|64)(?=_|$)")
-_SELECTIONS = {"DWORD": (0, 32), "WORD_0": (0, 16), "WORD_1": (16, 16), **{f"BYTE_{n}": (8 * n, 8) for n in range(4)}}
+_SELECTIONS = {
+    "DWORD": (0, 32),
+    "WORD_0": (0, 16),
+    "WORD_1": (16, 16),
+    **{f"BYTE_{n}": (8 * n, 8) for n in range(4)},
+}
 _IMPLICIT = ("scc", "vcc", "exec", "old")
 
 
@@ -49,7 +54,9 @@ def meanings() -> dict[str, Meaning | None]:
     return _MEANINGS
 
 
-def arithmetic(patterns: str, signature: str, function: Callable[..., Any], evidence: Evidence = "published") -> None:
+def arithmetic(
+    patterns: str, signature: str, function: Callable[..., Any], evidence: Evidence = "published"
+) -> None:
     """Enters instructions whose results are `function` of their sources, lane by lane.
 
     A signature reads "results = sources". T is the last type in the name and R the first; U is T without a sign. A
@@ -74,7 +81,11 @@ def _working_type(on: Operands, result: str) -> str:
     if result == "f64":
         on.stop_if(on.code.constant([on.mode.rounding(result) != "nearest_even"], "bool"), state.UNMODELLED)
         return result
-    return "wide" if result in FORMATS and (result != "f32" or on.mode.rounding(result) != "nearest_even") else ""
+    return (
+        "wide"
+        if result in FORMATS and (result != "f32" or on.mode.rounding(result) != "nearest_even")
+        else ""
+    )
 
 
 def value_of(on: Operands, bits: Value, type: str, working: str = "") -> Value:
@@ -143,7 +154,9 @@ def _store(on: Operands, index: int, bits: Value, source_count: int) -> None:
             bits = inserted(old if unused == "UNUSED_PRESERVE" else old.like(0), bits, first, count)
     elif bits.width == 16 and on.is_vector(index):
         # CDNA's older encodings clear the other half.
-        has_op_sel = (source_count > 2 and "legacy" not in on.name) or re.fullmatch("v_(add|sub)_i16", on.name)
+        has_op_sel = (source_count > 2 and "legacy" not in on.name) or re.fullmatch(
+            "v_(add|sub)_i16", on.name
+        )
         if has_op_sel or not on.arch.is_cdna:
             high = on.shapes[index].half == "h" or on.listed("op_sel")[source_count]
             bits = inserted(on.registers(index, 1)[0], bits, 16 * high, 16)
@@ -165,12 +178,18 @@ def _compute(on: Operands, results: list[str], sources: list[str], function: Cal
         elif type == "old":
             high = on.shapes[0].half == "h"
             words = on.registers(0, 2 if width_of(results[0]) == 64 else 1)
-            bits = joined(*words) if len(words) > 1 else (words[0] >> 16 * high).to(f"u{width_of(results[0])}")
+            bits = (
+                joined(*words) if len(words) > 1 else (words[0] >> 16 * high).to(f"u{width_of(results[0])}")
+            )
             values.append(value_of(on, bits, results[0], working))
         elif type in ("mask", "vcc"):
             # A dual issue may leave vcc unsaid.
             index = next(indices) if type == "mask" else len(on.shapes)
-            mask = on.read(index, on.mask_type) if index < len(on.shapes) else on.special(state.VCC, on.mask_type)
+            mask = (
+                on.read(index, on.mask_type)
+                if index < len(on.shapes)
+                else on.special(state.VCC, on.mask_type)
+            )
             values.append(mask.view("bool"))
         else:
             index = next(indices)
@@ -195,13 +214,23 @@ def _compute_pairs(on: Operands, type: str, sources: list[str], function: Callab
     registers = []
     context, sources = [on] * ("on" in sources), [x for x in sources if x != "on"]
     for index, source in enumerate(sources, 1):
-        words = on.registers(index if source != "old" else 0, width // 16, type if source == "old" else source)
+        words = on.registers(
+            index if source != "old" else 0, width // 16, type if source == "old" else source
+        )
         # gfx1250 reads only 32 bits of a scalar.
         words = words[:1] * 2 if width == 32 and words[0].lanes == 1 and not on.arch.is_cdna else words
         registers.append(words if width == 32 else [words[0].to("u16"), (words[0] >> 16).to("u16")])
-    for chosen, negated in ((on.listed("op_sel"), on.listed("neg_lo")), (on.listed("op_sel_hi", 1), on.listed("neg_hi"))):
+    for chosen, negated in (
+        (on.listed("op_sel"), on.listed("neg_lo")),
+        (on.listed("op_sel_hi", 1), on.listed("neg_hi")),
+    ):
         values = [
-            value_of(on, signed_as(parts[chosen[n]], bool(negated[n]), False), type if source == "old" else source, working)
+            value_of(
+                on,
+                signed_as(parts[chosen[n]], bool(negated[n]), False),
+                type if source == "old" else source,
+                working,
+            )
             for n, (parts, source) in enumerate(zip(registers, sources, strict=True))
         ]
         values = [x.to("i32") for x in values] if type not in FLOAT_TYPES and on.has("clamp") else values

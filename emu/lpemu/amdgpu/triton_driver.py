@@ -53,7 +53,11 @@ class _Driver:
 
     def get_device_properties(self, device: Any) -> dict[str, Any]:
         arch = self.arch
-        sizes = {"max_shared_mem": arch.lds_bytes, "multiprocessor_count": arch.processors, "max_num_regs": 1 << 17}
+        sizes = {
+            "max_shared_mem": arch.lds_bytes,
+            "multiprocessor_count": arch.processors,
+            "max_num_regs": 1 << 17,
+        }
         return sizes | {"arch": arch.name, "warpSize": arch.wave, "cooperativeLaunch": False}
 
     def load_binary(self, name: str, content: bytes, shared: int, device: Any) -> tuple[Any, ...]:
@@ -88,12 +92,28 @@ def _tensor_descriptor(descriptor: Any, layout: Mapping[str, Any], warps: int) -
     for axis, extent in enumerate(tile):
         sharers = warps if len(tile) == 1 else min(warps, 1 << extent.bit_length() - 1)
         tile[axis], warps = -(-extent // sharers), warps // sharers
-    shape, tile, strides = ([*x[::-1], 0, 0, 0, 0] for x in (list(descriptor.shape), tile, list(descriptor.strides[:-1])))
-    fields = [(16, element.bit_length() - 1), (48, shape[0]), (80, shape[1]), (256, shape[2]), (288, shape[3]), (432, shape[4])]
-    fields += [*zip((112, 128, 144, 368, 464), tile, strict=False), *zip((160, 208, 320, 384), strides, strict=False)]
+    shape, tile, strides = (
+        [*x[::-1], 0, 0, 0, 0] for x in (list(descriptor.shape), tile, list(descriptor.strides[:-1]))
+    )
+    fields = [
+        (16, element.bit_length() - 1),
+        (48, shape[0]),
+        (80, shape[1]),
+        (256, shape[2]),
+        (288, shape[3]),
+        (432, shape[4]),
+    ]
+    fields += [
+        *zip((112, 128, 144, 368, 464), tile, strict=False),
+        *zip((160, 208, 320, 384), strides, strict=False),
+    ]
     for interval, amount in layout.get("interval_padding_pairs", ()):
         fields += [(20, 1), (22, (interval * element // 4).bit_length() - 2), (25, amount * element // 4 - 1)]
-    return np.uint64(1), descriptor.base, sum(value << first for first, value in fields).to_bytes(64, "little")
+    return (
+        np.uint64(1),
+        descriptor.base,
+        sum(value << first for first, value in fields).to_bytes(64, "little"),
+    )
 
 
 class _Launcher:
@@ -107,7 +127,9 @@ class _Launcher:
         from triton.runtime.cache import get_cache_manager
 
         code = read_code_object(content, f"Triton's {self.metadata.name}")
-        listing = Path(get_cache_manager(self.metadata.hash).get_file(f"{self.source.name[:150]}.amdgcn") or "")
+        listing = Path(
+            get_cache_manager(self.metadata.hash).get_file(f"{self.source.name[:150]}.amdgcn") or ""
+        )
         if not listing.is_file():
             raise Unavailable("Triton kept no listing of the kernel; unset TRITON_STORE_BINARY_ONLY")
         entry = code.entries[self.metadata.name]
@@ -121,13 +143,21 @@ class _Launcher:
                     yield name, _argument(type, value)
                     continue
                 if layout := next(layouts, None):
-                    parts = [_tensor_descriptor(value, layout, self.metadata.num_warps)]
+                    parts: list[Any] = [_tensor_descriptor(value, layout, self.metadata.num_warps)]
                 else:
                     flags = value.padding == "nan", value.round_f32_to_tf32
-                    parts = [value.base, *map(np.int64, (*value.shape, *value.strides)), *map(np.bool_, flags)]
-                yield from ((name, x) for x in (*parts, *map(np.int32, value.shape), *map(np.int64, value.strides)))
+                    parts = [
+                        value.base,
+                        *map(np.int64, (*value.shape, *value.strides)),
+                        *map(np.bool_, flags),
+                    ]
+                yield from (
+                    (name, x) for x in (*parts, *map(np.int32, value.shape), *map(np.int64, value.strides))
+                )
 
-    def __call__(self, x: int, y: int, z: int, stream: Any, content: bytes, _: Any, details: Any, *rest: Any) -> None:
+    def __call__(
+        self, x: int, y: int, z: int, stream: Any, content: bytes, _: Any, details: Any, *rest: Any
+    ) -> None:
         from triton.runtime import driver
 
         (entering, leaving, *values), metadata, active = rest, self.metadata, driver.active
@@ -145,7 +175,9 @@ class _Launcher:
             entering(details)
         names, arguments = zip(*named, strict=True)
         threads = metadata.num_warps * metadata.warp_size
-        active.launches.append(kernel.launch((x, y, z), threads, arguments, metadata.shared, names=names, **options))
+        active.launches.append(
+            kernel.launch((x, y, z), threads, arguments, metadata.shared, names=names, **options)
+        )
         if leaving:
             leaving(details)
 
@@ -158,7 +190,9 @@ def _chosen(config: int | Mapping[str, Any] | Chooser, name: str, configs: list[
     else:
         fitting = [x for x in configs if config.items() <= x.all_kwargs().items()]
     if not fitting:
-        raise ValueError(f"config={config!r} fits none of {name}'s configurations: {'; '.join(map(str, configs))}")
+        raise ValueError(
+            f"config={config!r} fits none of {name}'s configurations: {'; '.join(map(str, configs))}"
+        )
     return fitting[0]
 
 
@@ -213,7 +247,9 @@ def triton(
 
     if knobs.runtime.interpret:
         raise ValueError("TRITON_INTERPRET is set, so Triton would compile nothing; unset it")
-    ours = _Driver(record, {"workgroups": workgroups, "memory": memory, "timeout": timeout, "check_lds": check_lds}, [])
+    ours = _Driver(
+        record, {"workgroups": workgroups, "memory": memory, "timeout": timeout, "check_lds": check_lds}, []
+    )
     # Asking for the active driver would look for a GPU.
     earlier = driver._active
     driver.set_active(ours)

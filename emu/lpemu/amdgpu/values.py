@@ -44,7 +44,9 @@ class Code:
         return self.emit(f"getelementptr {element}, ptr {pointer}, i64 {index}")
 
     def load(self, pointer: str, type: str, lanes: int = 1) -> "Value":
-        return Value(self, type, lanes, self.emit(f"load <{lanes} x {element_of(type)}>, ptr {pointer}, align 4"))
+        return Value(
+            self, type, lanes, self.emit(f"load <{lanes} x {element_of(type)}>, ptr {pointer}, align 4")
+        )
 
     def store(self, pointer: str, value: "Value") -> None:
         self.lines.append(f"store {value}, ptr {pointer}, align 4")
@@ -70,7 +72,11 @@ class Code:
 class Value:
     def __init__(self, code: Code, type: str, lanes: int, name: str) -> None:
         self.code, self.type, self.lanes, self.name = code, type, lanes, name
-        self.width, self.is_float, self.vector = width_of(type), type in _FLOATS, f"<{lanes} x {element_of(type)}>"
+        self.width, self.is_float, self.vector = (
+            width_of(type),
+            type in _FLOATS,
+            f"<{lanes} x {element_of(type)}>",
+        )
 
     def __str__(self) -> str:
         return f"{self.vector} {self.name}"
@@ -99,7 +105,11 @@ class Value:
         if self.is_float and type not in _FLOATS:
             least, most = limits_of(type)
             inside = self.made(f"fpto{'s' if least else 'u'}i {self} to {target}", type)
-            return where(self >= most + 1, most, where(self > least, inside, where(self <= least, least, inside.like(0))))
+            return where(
+                self >= most + 1,
+                most,
+                where(self > least, inside, where(self <= least, least, inside.like(0))),
+            )
         if self.is_float:
             how = "fpext" if grows else "fptrunc"
         elif type in _FLOATS:
@@ -230,7 +240,9 @@ def alike(*operands: Operand) -> list[Value]:
     values = [x for x in operands if isinstance(x, Value)]
     first, lanes = values[0], max(x.lanes for x in values)
     return [
-        x.to(first.type).spread(lanes) if isinstance(x, Value) else first.code.constant([x] * lanes, first.type)
+        x.to(first.type).spread(lanes)
+        if isinstance(x, Value)
+        else first.code.constant([x] * lanes, first.type)
         for x in operands
     ]
 
@@ -246,7 +258,9 @@ def intrinsic(name: str, *operands: Operand, flag: bool = False) -> Value:
     values = alike(*operands)
     first = values[0]
     callee = f"{first.vector} @llvm.{name}.v{first.lanes}{'f' if first.is_float else 'i'}{first.width}"
-    first.code.declarations[f"declare {callee}({', '.join([first.vector] * len(values) + ['i1'] * flag)})"] = None
+    first.code.declarations[
+        f"declare {callee}({', '.join([first.vector] * len(values) + ['i1'] * flag)})"
+    ] = None
     return first.made(f"call {callee}({', '.join([*map(str, values), *['i1 false'] * flag])})")
 
 

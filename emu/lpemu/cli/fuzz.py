@@ -120,7 +120,12 @@ def fuzz(
         str | None,
         typer.Option(help="What a function computes: attention (default), gemm, rope, quantize or tile."),
     ] = None,
-    device: Annotated[str | None, typer.Option(help="Hand a function torch tensors on this device; gfx950 and the like emulate that GPU.")] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="Hand a function torch tensors on this device; gfx950 and the like emulate that GPU."
+        ),
+    ] = None,
     recipe: Annotated[str | None, typer.Option(help="The kernel's recipe: a name or a .toml file.")] = None,
     exact: Annotated[bool, typer.Option("--exact", help="Demand the recipe's bits on any target.")] = False,
     allow: Allow = None,

@@ -69,7 +69,8 @@ def _take(taken: "Capture", steps: dict[str, "Step"], path: Path) -> tuple["Capt
 @app.command()
 def probe(
     backend: Annotated[
-        str | None, typer.Option(help="amd, cuda, or host or isa for a rehearsal on the CPU. Default: the GPU's.")
+        str | None,
+        typer.Option(help="amd, cuda, or host or isa for a rehearsal on the CPU. Default: the GPU's."),
     ] = None,
     arch: Annotated[
         str | None, typer.Option(help="gfx1250, gfx950, gfx942 or sm90. Default: the GPU's.")

@@ -28,7 +28,9 @@ ARCHS = {
     for arch in (
         Arch("gfx1250", 32, "gfx1250", ("host", "isa", "amd"), scale_operands=True),
         Arch("gfx950", 64, "gfx950", ("host", "isa", "amd"), scale_operands=True),
-        Arch("gfx942", 64, "gfx942", ("host", "isa", "amd"), scale_operands=False, e4m3=E4M3FNUZ, e5m2=E5M2FNUZ),
+        Arch(
+            "gfx942", 64, "gfx942", ("host", "isa", "amd"), scale_operands=False, e4m3=E4M3FNUZ, e5m2=E5M2FNUZ
+        ),
         Arch("sm90", 32, "sm90-mma", ("cuda",), scale_operands=False),
     )
 }

@@ -14,12 +14,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lpemu.amdgpu.rocm import rocm_files
 from lpemu.base import progress
 from lpemu.base.atomic import replacing
 from lpemu.base.checks import unknown
 from lpemu.kernels.archs import Arch, get_arch
 from lpemu.kernels.errors import BuildError, Unavailable
-from lpemu.amdgpu.rocm import rocm_files
 from lpemu.native.cache import cache_folder
 from lpemu.native.cpu import cpu_description
 
@@ -193,7 +193,9 @@ def build(
     """
     record = get_arch(arch, backend)
     if backend == "isa":
-        return replace(build(source, record.name, "amd", defines=defines, edits=edits, flags=flags), backend="isa")
+        return replace(
+            build(source, record.name, "amd", defines=defines, edits=edits, flags=flags), backend="isa"
+        )
     file = shipped_sources().get(os.fspath(source), Path(source).absolute())
     if not file.is_file():
         raise unknown("kernel source", os.fspath(source), [*shipped_sources(), "the path of a file"])

@@ -9,8 +9,8 @@ from ctypes import POINTER, byref, c_char, c_char_p, c_int, c_size_t, c_uint, c_
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lpemu.kernels.errors import KernelError, Unavailable
 from lpemu.amdgpu.rocm import rocm_files
+from lpemu.kernels.errors import KernelError, Unavailable
 
 # Bytes on each side of every buffer. A multiple of 256, so that buffers stay aligned.
 GUARD_BYTES = 1024

@@ -2,14 +2,10 @@
 
 import functools
 import re
-import shutil
-import subprocess
 from dataclasses import dataclass
 
 from lpemu.amdgpu.listing import objdump
 from lpemu.kernels.build import Binary
-from lpemu.kernels.errors import BuildError, Unavailable
-from lpemu.amdgpu.rocm import rocm_files
 
 # A gfx1250 kernel must start with a v_nop and one of these (llvm-project pull requests 208467 and 210874). A
 # prefetch whose address is "off" faults (llvm-project issue 217215).

@@ -147,7 +147,12 @@ def _loaded(binary: Binary, entry: str) -> "amdgpu.Kernel":
 
 
 def _execute(
-    binary: Binary, entry: str, grid: Sequence[int], threads: int, arguments: Sequence[Argument], timeout: float
+    binary: Binary,
+    entry: str,
+    grid: Sequence[int],
+    threads: int,
+    arguments: Sequence[Argument],
+    timeout: float,
 ) -> list[Array]:
     """The machine checks every access, so it needs neither guards nor a process of its own."""
 

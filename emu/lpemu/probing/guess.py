@@ -322,7 +322,8 @@ class Space:
         yield from ({"family": family} for family in ("fma", "exact", "aligned"))
         yield {"k_bits": self.rising}
         yield {"k_bits": self.rising, "interleaved": not guess.interleaved}
-        optional = "partial_k result_bits lowest_exponent groups presum products_overflow c_drop total_bits join_bits widen_to"
+        optional = "partial_k result_bits lowest_exponent groups presum products_overflow"
+        optional += " c_drop total_bits join_bits widen_to"
         for name in (*optional.split(), "subnormal_operands", "flush_sums", "negative_zero"):
             yield {name: Guess._field_defaults[name]}
         for order in self._reorderings(guess):

@@ -44,7 +44,11 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
     add("--lpemu-seed", type=int, metavar="N", help="the seed of each fuzz test")
     add("--lpemu-replay", metavar="FILE", help="run the case in this golden file instead of searching")
     add("--lpemu-failures", metavar="DIR", help="where failing cases are saved (default: lpemu-failures)")
-    add("--lpemu-amdgpu", metavar="ARCH", help="run Triton's kernels on the CPU, as on gfx942, gfx950 or gfx1250")
+    add(
+        "--lpemu-amdgpu",
+        metavar="ARCH",
+        help="run Triton's kernels on the CPU, as on gfx942, gfx950 or gfx1250",
+    )
 
 
 def _emulate_gpu(config: "pytest.Config", arch: str) -> None:

@@ -35,8 +35,14 @@ arithmetic("{s,v}_cvt_f32_{f16,bf16,f64} v_cvt_f64_f32 v_cvt_{i32_i16,u32_u16}",
 arithmetic("s_cvt_hi_f32_f16", "f32 = on u32", lambda on, a: value_of(on, (a >> 16).to("u16"), "f16"))
 for _byte in range(4):
     arithmetic(f"v_cvt_f32_ubyte{_byte}", "f32 = u32", lambda a, n=_byte: a.field(8 * n, 8).to("f32"))
-arithmetic("v_cvt_pk_{u16_u32,i16_i32}", "u32 = T T", lambda a, b: joined(*(_saturated(x, x.type[0] + "16") for x in (a, b))))
-arithmetic("v_pack_b32_f16", "u32 = on f16 f16", lambda on, a, b: joined(*(bits_of(on, x, "f16") for x in (a, b))))
+arithmetic(
+    "v_cvt_pk_{u16_u32,i16_i32}",
+    "u32 = T T",
+    lambda a, b: joined(*(_saturated(x, x.type[0] + "16") for x in (a, b))),
+)
+arithmetic(
+    "v_pack_b32_f16", "u32 = on f16 f16", lambda on, a, b: joined(*(bits_of(on, x, "f16") for x in (a, b)))
+)
 arithmetic("{s,v}_cvt_f16_f32", "f16 = f32", lambda a: a)
 for _name, _type, _rounding in (
     ("pk_f16", "f16", ""),
@@ -46,7 +52,9 @@ for _name, _type, _rounding in (
     arithmetic(
         f"{{s,v}}_cvt_{_name}_f32",
         "u32 = on f32 f32",
-        lambda on, a, b, type=_type, rounding=_rounding: joined(*(bits_of(on, x, type, rounding) for x in (a, b))),
+        lambda on, a, b, type=_type, rounding=_rounding: joined(
+            *(bits_of(on, x, type, rounding) for x in (a, b))
+        ),
     )
 
 
@@ -54,7 +62,9 @@ def unpacked(words: list[Value], bits: int, count: int) -> list[Value]:
     """Fields that are packed from the low bits of the first word up."""
     pairs = (divmod(n * bits, 32) for n in range(count))
     return [
-        (words[word] if first + bits <= 32 else joined(*words[word : word + 2])).field(first, bits).to(f"u{max(bits, 8) + 7 & ~7}")
+        (words[word] if first + bits <= 32 else joined(*words[word : word + 2]))
+        .field(first, bits)
+        .to(f"u{max(bits, 8) + 7 & ~7}")
         for word, first in pairs
     ]
 
@@ -131,7 +141,10 @@ def _widen(on: Operands) -> None:
     if on.has("src0_sel"):
         words = [source_bits(on, 1, "u32", 0)]
     elif count * format.bits < 32:
-        words = [words[0] >> (16 if on.shapes[1].half == "h" else _selected(on, count * format.bits, on.listed("op_sel")))]
+        words = [
+            words[0]
+            >> (16 if on.shapes[1].half == "h" else _selected(on, count * format.bits, on.listed("op_sel")))
+        ]
     values = [widened(code, format).spread(on.lanes) for code in unpacked(words, format.bits, count)]
     if "scale" in on.name:
         scale = _scale(on) if "scalef32" in on.name else e8m0_values(_scale_bytes(on, format))
@@ -146,8 +159,6 @@ def _scale_bytes(on: Operands, format: Format) -> Value:
     if selection >= (8 if format.bits == 8 else 4):
         raise UnknownInstruction(f"{on.name} with scale_sel:{selection}")
     scales = scales.shuffled([lane % 16 + 16 * (selection & 1) for lane in range(on.lanes)])
-    if format.bits == 8:
-        byte = on.lane.like(selection & 2 | selection >> 2)
-    else:
-        byte = (on.lane >> 4) + (selection & 2)
+    byte = on.lane.like(selection >> 2) if format.bits == 8 else on.lane >> 4
+    byte += selection & 2
     return scales >> byte * 8 & 255

@@ -42,7 +42,9 @@ def _sum(on: Operands, a: Value, b: Value) -> Value:
 
 def _extreme(on: Operands, a: Value, b: Value, wants_larger: bool) -> Value:
     """−0 lies below +0. The names that end in -imum give a NaN if either is one; the others, if both are."""
-    first_wins = (a > b) | (a == b) & _is_negative(b) if wants_larger else (a < b) | (a == b) & _is_negative(a)
+    first_wins = (
+        (a > b) | (a == b) & _is_negative(b) if wants_larger else (a < b) | (a == b) & _is_negative(a)
+    )
     if "imum" in on.name:
         return where((a != a) | (b != b), a + b, where(first_wins, a, b))
     result = where(b != b, where(a != a, a + b, a), where(first_wins, a, b))
@@ -56,7 +58,9 @@ _least, _most = (functools.partial(_extreme, wants_larger=wants) for wants in (F
 
 def _median(on: Operands, a: Value, b: Value, c: Value) -> Value:
     low = _least(on, a, b)
-    return where((a != a) | (b != b) | (c != c), _least(on, low, c), _most(on, low, _least(on, _most(on, a, b), c)))
+    return where(
+        (a != a) | (b != b) | (c != c), _least(on, low, c), _most(on, low, _least(on, _most(on, a, b), c))
+    )
 
 
 def _scaled(x: Value, exponent: Value) -> Value:
@@ -74,16 +78,24 @@ def _split(x: Value) -> tuple[Value, Value]:
     is_tiny, is_usual = abs(x) < 2.0**-1022, (abs(x) > 0) & (abs(x) < math.inf)
     normal = where(is_tiny, x * 2.0**64, x)
     mantissa = (normal.bits & ~(0x7FF << 52) | 1022 << 52).view("f64")
-    return where(is_usual, mantissa, x), where(is_usual, _exponent_field(normal) - 1022 - is_tiny.to("i32") * 64, 0)
+    return where(is_usual, mantissa, x), where(
+        is_usual, _exponent_field(normal) - 1022 - is_tiny.to("i32") * 64, 0
+    )
 
 
 def _is_of_class(on: Operands, bits: Value, classes: Value) -> Value:
     """Bits 0 and 1 are the signalling and quiet NaNs. From 2 to 9 they run from −Inf to +Inf."""
     mantissa_bits, bias = LAYOUTS[_type(on)]
     magnitude, infinity = bits.field(0, bits.width - 1), 2 * bias + 1 << mantissa_bits
-    rank = sum(((magnitude >= least).to("u32") for least in (1 << mantissa_bits, infinity)), (magnitude > 0).to("u32"))
+    rank = sum(
+        ((magnitude >= least).to("u32") for least in (1 << mantissa_bits, infinity)),
+        (magnitude > 0).to("u32"),
+    )
     number = where(bits != magnitude, 5 - rank, rank + 6)
-    return classes >> where(magnitude > infinity, magnitude.field(mantissa_bits - 1, 1).to("u32"), number) & 1 != 0
+    return (
+        classes >> where(magnitude > infinity, magnitude.field(mantissa_bits - 1, 1).to("u32"), number) & 1
+        != 0
+    )
 
 
 def _division_scale(on: Operands, x: Value, denominator: Value, numerator: Value) -> tuple[Value, Value]:
@@ -124,7 +136,9 @@ def _division_fma(on: Operands, a: Value, b: Value, c: Value, flag: Value) -> Va
     factor = where(flag, where(_exponent_field(c) > bias, lift, c.like(1 / lift)), 1)
     result, least = quotient * factor, 2.0 ** (1 - bias - mantissa_bits)
     dropped, lost = quotient - result / factor, fused(a, b, c - quotient)
-    was_no_tie = (abs(dropped) == least * lift / 2) & (lost != 0) & ((dropped < 0) == (lost < 0)) & (factor < 1)
+    was_no_tie = (
+        (abs(dropped) == least * lift / 2) & (lost != 0) & ((dropped < 0) == (lost < 0)) & (factor < 1)
+    )
     return where(was_no_tie, result + intrinsic("copysign", result.like(least), lost), result)
 
 
@@ -167,7 +181,9 @@ def _mixed_fma(on: Operands) -> None:
     if "mix_" in on.name:
         on.write(0, bits_of(on, fused(*values), "f32"))
     else:
-        on.write(0, inserted(on.registers(0, 1)[0], bits_of(on, fused(*values), half), 16 * ("hi" in on.name), 16))
+        on.write(
+            0, inserted(on.registers(0, 1)[0], bits_of(on, fused(*values), half), 16 * ("hi" in on.name), 16)
+        )
 
 
 def _dot2(on: Operands, a: Value, b: Value, c: Value) -> Value:
@@ -195,7 +211,9 @@ for _name, _llvm in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "rndne"
 arithmetic(
     f"v_fract_{_ALL}",
     "T = on T",
-    lambda on, a: where((part := a - intrinsic("floor", a)) > (most := 1 - 2.0 ** -(LAYOUTS[_type(on)][0] + 1)), most, part),
+    lambda on, a: where(
+        (part := a - intrinsic("floor", a)) > (most := 1 - 2.0 ** -(LAYOUTS[_type(on)][0] + 1)), most, part
+    ),
 )
 arithmetic("v_ldexp_{f32,f64}", "T = T i32", _scaled)
 arithmetic("v_ldexp_f16", "T = T i16", _scaled)
@@ -213,7 +231,9 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "rsq": lambda a: 1 / intrinsic("sqrt", a.to("f64")),
 }
 for _name, _function in _FUNCTIONS.items():
-    arithmetic(f"v{{,_s}}_{_name}_{_ALL}", "T = on T", functools.partial(_approximate, function=_function), "assumed")
+    arithmetic(
+        f"v{{,_s}}_{_name}_{_ALL}", "T = on T", functools.partial(_approximate, function=_function), "assumed"
+    )
 for _name, _routine in {"log": "log2", "tanh": "tanh", "sin": "sin", "cos": "cos"}.items():
     arithmetic(
         f"v{{,_s}}_{_name}_{{f16,bf16,f32}}",
@@ -233,14 +253,25 @@ for _name, _pick in {"min": _least, "max": _most}.items():
             f"{_packed} T = on T T T",
             lambda on, a, b, c, pick=_pick: pick(on, pick(on, a, b), c),
         )
-arithmetic(f"v_{{minmax_num,minimummaximum}}_{_ALL}", "T = on T T T", lambda on, a, b, c: _most(on, _least(on, a, b), c))
-arithmetic(f"v_{{maxmin_num,maximumminimum}}_{_ALL}", "T = on T T T", lambda on, a, b, c: _least(on, _most(on, a, b), c))
+arithmetic(
+    f"v_{{minmax_num,minimummaximum}}_{_ALL}",
+    "T = on T T T",
+    lambda on, a, b, c: _most(on, _least(on, a, b), c),
+)
+arithmetic(
+    f"v_{{maxmin_num,maximumminimum}}_{_ALL}",
+    "T = on T T T",
+    lambda on, a, b, c: _least(on, _most(on, a, b), c),
+)
 arithmetic(f"v_med3{{,_num}}_{_ALL}", "T = on T T T", _median)
 
 _ORDERED = {name: relation for name, relation in RELATIONS.items() if name != "ne"}
 _ORDERED |= {"lg": lambda a, b: (a < b) | (a > b), "o": lambda a, b: (a == a) & (b == b)}
 for _name, _relation in _ORDERED.items():
-    for _spelled, _test in ((_name, _relation), ("u" if _name == "o" else f"n{_name}", lambda a, b, f=_relation: ~f(a, b))):
+    for _spelled, _test in (
+        (_name, _relation),
+        ("u" if _name == "o" else f"n{_name}", lambda a, b, f=_relation: ~f(a, b)),
+    ):
         arithmetic(f"s_cmp_{_spelled}_{{f16,f32}}", "scc = T T", _test)
         vector_comparison(_spelled, "{f16,f32,f64}", "T T", _test)
 vector_comparison("class", "{f16,f32,f64}", "on U u32", _is_of_class)

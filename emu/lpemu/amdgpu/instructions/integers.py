@@ -69,7 +69,11 @@ def _permuted(a: Value, b: Value, selectors: Value) -> Value:
     for first in range(0, 32, 8):
         selector = selectors.field(first, 8)
         sign = -((both >> selector * 16 + 15).to("u32") & 1)
-        byte = where(selector < 8, (both >> selector * 8).to("u32"), where(selector < 12, sign, -(selector > 12).to("u32")))
+        byte = where(
+            selector < 8,
+            (both >> selector * 8).to("u32"),
+            where(selector < 12, sign, -(selector > 12).to("u32")),
+        )
         result |= (byte & 255) << first
     return result
 
@@ -114,14 +118,18 @@ for _low, _high in ("ll", "lh", "hl", "hh"):
 arithmetic("s_add{,_co}_u32", "T scc = T T", lambda a, b: _and_carry(_long(a) + b))
 arithmetic("s_sub{,_co}_u32", "T scc = T T", lambda a, b: _and_carry(_long(a) - b))
 arithmetic("s_{addc,add_co_ci}_u32", "T scc = T T scc", lambda a, b, carry: _and_carry(_long(a) + b + carry))
-arithmetic("s_{subb,sub_co_ci}_u32", "T scc = T T scc", lambda a, b, borrow: _and_carry(_long(a) - b - borrow))
+arithmetic(
+    "s_{subb,sub_co_ci}_u32", "T scc = T T scc", lambda a, b, borrow: _and_carry(_long(a) - b - borrow)
+)
 arithmetic("s_add{,_co}_i32", "T scc = T T", lambda a, b: _and_overflow(_long(a) + b))
 arithmetic("s_sub{,_co}_i32", "T scc = T T", lambda a, b: _and_overflow(_long(a) - b))
 arithmetic("s_addk{,_co}_i32", "T scc = old i16", lambda a, b: _and_overflow(_long(a) + b))
 arithmetic("s_abs_i32", "T scc = T", lambda a: _and_nonzero(abs(a)))
 arithmetic("s_absdiff_i32", "T scc = T T", lambda a, b: _and_nonzero(abs(a - b)))
 for _count in range(1, 5):
-    arithmetic(f"s_lshl{_count}_add_u32", "T scc = T T", lambda a, b, n=_count: _and_carry((_long(a) << n) + b))
+    arithmetic(
+        f"s_lshl{_count}_add_u32", "T scc = T T", lambda a, b, n=_count: _and_carry((_long(a) << n) + b)
+    )
 arithmetic("v_add{,_nc}_{u,i}{16,32} {s,v}_add_nc_u64", "T = T T", lambda a, b: a + b)
 arithmetic("v_sub{,_nc}_{u,i}{16,32} {s,v}_sub_nc_u64", "T = T T", lambda a, b: a - b)
 arithmetic("v_subrev{,_nc}_u{16,32}", "T = T T", lambda a, b: b - a)
@@ -130,7 +138,9 @@ arithmetic("v_sub_co_u32", "T mask = T T", lambda a, b: _and_carry(_long(a) - b)
 arithmetic("v_subrev_co_u32", "T mask = T T", lambda a, b: _and_carry(_long(b) - a))
 arithmetic("v_{addc_co,add_co_ci}_u32", "T mask = T T mask", lambda a, b, c: _and_carry(_long(a) + b + c))
 arithmetic("v_{subb_co,sub_co_ci}_u32", "T mask = T T mask", lambda a, b, c: _and_carry(_long(a) - b - c))
-arithmetic("v_{subbrev_co,subrev_co_ci}_u32", "T mask = T T mask", lambda a, b, c: _and_carry(_long(b) - a - c))
+arithmetic(
+    "v_{subbrev_co,subrev_co_ci}_u32", "T mask = T T mask", lambda a, b, c: _and_carry(_long(b) - a - c)
+)
 arithmetic("v_add3_u32", "T = T T T", lambda a, b, c: a + b + c)
 arithmetic("v_xad_u32", "T = T T T", lambda a, b, c: (a ^ b) + c)
 arithmetic("v_lshl_add_u{32,64}", "T = T u32 T", lambda a, count, c: (a << count) + c)
@@ -145,7 +155,9 @@ arithmetic("v_mul_{u32_u,i32_i}24", "T = T T", lambda a, b: _low_24(a) * _low_24
 arithmetic("v_mul_hi_{u32_u,i32_i}24", "T = T T", lambda a, b: _low_24(a) * _low_24(b) >> 32)
 arithmetic("v_mad_{u32_u,i32_i}24", "T = T T T", lambda a, b, c: _low_24(a) * _low_24(b) + c)
 arithmetic("v_mad{,_legacy}_{u,i}16 v_mad_u32", "T = T T T", lambda a, b, c: a * b + c)
-arithmetic("v_mad_{u32_u,i32_i}16 v_mad_nc_{u64_u,i64_i}32", "R = T T R", lambda a, b, c: a.to(c.type) * b + c)
+arithmetic(
+    "v_mad_{u32_u,i32_i}16 v_mad_nc_{u64_u,i64_i}32", "R = T T R", lambda a, b, c: a.to(c.type) * b + c
+)
 arithmetic("v_mad{,_co}_u64_u32", "R mask = T T R", lambda a, b, c: (total := c + _long(a) * b, total < c))
 arithmetic(
     "v_mad{,_co}_i64_i32",
@@ -153,7 +165,9 @@ arithmetic(
     # The carry is bit 64 of the exact sum.
     lambda a, b, c: (total := c + (product := _long(a) * b), product & c | (product ^ c) & ~total < 0),
 )
-arithmetic("v_dot4_{u32_u,i32_i}8", "R = u32 u32 R", lambda a, b, c: _dot(a, b, c, "i8" if c.type == "i32" else "u8"))
+arithmetic(
+    "v_dot4_{u32_u,i32_i}8", "R = u32 u32 R", lambda a, b, c: _dot(a, b, c, "i8" if c.type == "i32" else "u8")
+)
 arithmetic("v_dot4c_i32_i8", "R = u32 u32 old", lambda a, b, c: _dot(a, b, c, "i8"))
 
 # Bits
@@ -161,7 +175,9 @@ for _name, _function in _LOGIC.items():
     arithmetic(f"v_{_name}_b{{16,32}}", "T = T T", _function)
     arithmetic(f"s_{_name}_b{{32,64}}", "T scc = T T", lambda a, b, f=_function: _and_nonzero(f(a, b)))
     arithmetic(
-        f"s_{_name}_saveexec_b{{32,64}}", "T exec scc = T exec", lambda a, old, f=_function: (old, *_and_nonzero(f(a, old)))
+        f"s_{_name}_saveexec_b{{32,64}}",
+        "T exec scc = T exec",
+        lambda a, old, f=_function: (old, *_and_nonzero(f(a, old))),
     )
 arithmetic("v_not_b{16,32}", "T = T", lambda a: ~a)
 arithmetic("s_not_b{32,64}", "T scc = T", lambda a: _and_nonzero(~a))
@@ -225,7 +241,9 @@ arithmetic("v_pk_{lshrrev_b,ashrrev_i}16", "pairs T = T T", lambda count, a: a >
 arithmetic(
     "v_pk_mov_b32",
     "u64 = on u64 u64",
-    lambda on, a, b: joined(*((x >> 32 * high).to("u32") for x, high in zip((a, b), on.listed("op_sel"), strict=False))),
+    lambda on, a, b: joined(
+        *((x >> 32 * high).to("u32") for x, high in zip((a, b), on.listed("op_sel"), strict=False))
+    ),
 )
 
 
@@ -233,7 +251,9 @@ def vector_comparison(name: str, types: str, sources: str, function: Callable[..
     """The form with an x writes EXEC, and on CDNA its destination too."""
     arithmetic(f"v_cmp_{name}_{types}", f"mask = {sources}", function)
     arithmetic(f"v_cmpx_{name}_{types}", f"exec = {sources}", function)
-    arithmetic(f"cdna:v_cmpx_{name}_{types}", f"mask exec = {sources}", lambda *values: (function(*values),) * 2)
+    arithmetic(
+        f"cdna:v_cmpx_{name}_{types}", f"mask exec = {sources}", lambda *values: (function(*values),) * 2
+    )
 
 
 for _name, _function in RELATIONS.items():

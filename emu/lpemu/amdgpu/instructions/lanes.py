@@ -19,9 +19,13 @@ define("v_readfirstlane_b32")(
     lambda on: on.write(0, on.read(1).picked(intrinsic("cttz", on.active.view(on.mask_type), flag=True)))
 )
 define("v_writelane_b32")(
-    lambda on: on.set_registers(0, [where(on.lane == on.read(2) & on.lanes - 1, on.read(1), on.read(0))], everywhere=True)
+    lambda on: on.set_registers(
+        0, [where(on.lane == on.read(2) & on.lanes - 1, on.read(1), on.read(0))], everywhere=True
+    )
 )
-define("ds_bpermute_b32")(lambda on: on.write(0, _of_active(on, 2).picked(on.read(1) + on.word("offset") >> 2)))
+define("ds_bpermute_b32")(
+    lambda on: on.write(0, _of_active(on, 2).picked(on.read(1) + on.word("offset") >> 2))
+)
 define("ds_bpermute_fi_b32")(lambda on: on.write(0, on.read(2).picked(on.read(1) + on.word("offset") >> 2)))
 
 
@@ -43,11 +47,18 @@ def _push(on: Operands) -> None:
 
 @define("ds_swizzle_b32")
 def _swizzle(on: Operands) -> None:
-    how, *given = re.findall(r"\w+", (on.modifier("offset") or "").removeprefix("swizzle")) or ["BROADCAST", "32", "0"]
+    how, *given = re.findall(r"\w+", (on.modifier("offset") or "").removeprefix("swizzle")) or [
+        "BROADCAST",
+        "32",
+        "0",
+    ]
 
     def source(lane: int) -> int:
         if how == "BITMASK_PERM":
-            bits = ({"0": 0, "1": 1, "p": lane >> n & 1, "i": ~lane >> n & 1}[x] << n for n, x in enumerate(given[0][::-1]))
+            bits = (
+                {"0": 0, "1": 1, "p": lane >> n & 1, "i": ~lane >> n & 1}[x] << n
+                for n, x in enumerate(given[0][::-1])
+            )
             return lane & 32 | sum(bits)
         numbers = [*map(int, given), 0, 0, 0, 0]
         sources = {
@@ -66,7 +77,9 @@ def _swizzle(on: Operands) -> None:
 @define("v_permlane{,x}16_b32")
 def _permute_in_rows(on: Operands) -> None:
     """op_sel holds the flags "fetch inactive" and "bound control"."""
-    sources = (joined(on.read(2), on.read(3)) >> on.lane * 4).to("u32") & 15 | on.lane & 16 ^ 16 * ("x" in on.name)
+    sources = (joined(on.read(2), on.read(3)) >> on.lane * 4).to("u32") & 15 | on.lane & 16 ^ 16 * (
+        "x" in on.name
+    )
     fetches_inactive, reads_zero, *_ = on.listed("op_sel")
     value = on.read(1).picked(sources)
     if not fetches_inactive:
@@ -91,4 +104,6 @@ def _indexed(on: Operands, index: int) -> str:
 
 # On CDNA the listing turns the moves between s_set_gpr_idx_on and its end into these.
 define("v_movrels_b32")(lambda on: on.write(0, on.code.load(_indexed(on, 1), "u32", on.lanes)))
-define("v_movreld_b32")(lambda on: on.handler.stores.append((_indexed(on, 0), on.read(1).spread(on.lanes), on.active)))
+define("v_movreld_b32")(
+    lambda on: on.handler.stores.append((_indexed(on, 0), on.read(1).spread(on.lanes), on.active))
+)

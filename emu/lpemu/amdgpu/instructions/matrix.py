@@ -48,13 +48,14 @@ def _sum_places(on: Operands, size: int) -> np.ndarray:
     sharers, run = on.lanes // size, 4 if on.arch.is_cdna else 8
     register, first = np.divmod(np.arange(0, size * size, LANES, dtype=np.int32), on.lanes)
     row = (register // run * sharers + first // size) * run + register % run
-    return (first % size // LANES * size + row) * LANES
+    return np.asarray((first % size // LANES * size + row) * LANES)
 
 
 def _scale_values(on: Operands, codes: Value, format: Format) -> Value:
     if format == E8M0:
         return e8m0_values(codes).to("f32")
-    return on.code.constant(decode(np.arange(256, dtype=np.uint8) % (1 << format.bits), format).tolist(), "f32").picked(codes)
+    values = decode((np.arange(256) % (1 << format.bits)).astype(np.uint8), format)
+    return on.code.constant(values.tolist(), "f32").picked(codes)
 
 
 def _scales(on: Operands, side: int, size: int, blocks: int, format: Format) -> str:
@@ -68,7 +69,10 @@ def _scales(on: Operands, side: int, size: int, blocks: int, format: Format) -> 
         return on.spilled(_scale_values(on, codes.shuffled(order.ravel().tolist()), format))
     # Lane i, of the chosen half, holds all of line i's.
     first = size * (on.modifier(f"matrix_{'ab'[side]}_scale") or "").endswith("ROW1")
-    words = [word.spread(on.lanes).shuffled(range(first, first + size)) for word in on.registers(index, blocks // 4)]
+    words = [
+        word.spread(on.lanes).shuffled(range(first, first + size))
+        for word in on.registers(index, blocks // 4)
+    ]
     values = [_scale_values(on, words[n // 4].field(n % 4 * 8, 8), format) for n in range(blocks)]
     # A scalar zero stands for 1, by AMD's emulator.
     return on.spilled(*(values if on.is_vector(index) else [where(words[0] == 0, 1, x) for x in values]))
@@ -91,7 +95,9 @@ def _multiply(on: Operands) -> None:
     try:
         unit = _FLOAT32
         if not integers and formats[0] != FP32:
-            unit = get_target(on.arch.name).unit(*formats, FP32, block, tuple(scale_formats) if block else ())
+            unit = get_target(on.arch.name).unit(
+                formats[0], formats[1], FP32, block, tuple(scale_formats) if block else ()
+            )
     except ValueError as error:
         raise UnknownInstruction(f"{on.name} ({error})") from None
     on.rests_on("published" if integers else unit.evidence)
@@ -104,14 +110,18 @@ def _multiply(on: Operands) -> None:
         bits = 8 if integers else 32 if formats[side] == TF32 else formats[side].bits
         scales = _scales(on, side, size, depth // block, scale_formats[side]) if block else "null"
         signed = on.arch.is_cdna or bool(signs[side])
-        return MatrixOperand(on.place(1 + side), bits, codec_for(formats[side]), signed, _places(on, size, depth, bits), scales)
+        return MatrixOperand(
+            on.place(1 + side), bits, codec_for(formats[side]), signed, _places(on, size, depth, bits), scales
+        )
 
     count, c = size * size // on.lanes, on.place(3, "f32")
     if not on.is_vector(3) or signs[2] or on.listed("neg_hi")[2]:
         words = on.registers(3, count) if on.is_vector(3) else on.registers(3, 1, "f32") * count
-        c = on.spilled(*(signed_as(x, bool(signs[2]), bool(on.listed("neg_hi")[2])).spread(on.lanes) for x in words))
+        c = on.spilled(
+            *(signed_as(x, bool(signs[2]), bool(on.listed("neg_hi")[2])).spread(on.lanes) for x in words)
+        )
     zeros = [on.code.constant([0] * size * padded, "f32")] * (padded > depth)
-    bound = bind(unit, *formats, max(scale_formats, key=lambda format: format.mantissa_bits))
+    bound = bind(unit, formats[0], formats[1], max(scale_formats, key=lambda format: format.mantissa_bits))
     step = MatrixStep(
         unit=bound._replace(address=Address(bound.address)),
         integers=integers,

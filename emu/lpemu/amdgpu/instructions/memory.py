@@ -45,7 +45,10 @@ def _move(on: Operands, places: Places, access: int, words: list[Value]) -> list
     """What was read. `words` are the data to write, or what a read leaves alone."""
     lanes = places.sizes.lanes
     data = on.spilled(*(word.spread(lanes) for word in words), size=4 * max(len(words), 4) * lanes + 16)
-    addresses, machine = on.spilled(places.addresses.to("i64").spread(lanes)), on.special(state.MACHINE, "u64")
+    addresses, machine = (
+        on.spilled(places.addresses.to("i64").spread(lanes)),
+        on.special(state.MACHINE, "u64"),
+    )
     job = Move(machine, "%wave", places.space, access, lanes, addresses, on.spilled(places.sizes), data)
     on.call(Routine("lpemu.amdgpu.routines.memory", "move"), job)
     return [on.code.load(on.code.at(data, n * lanes), "u32", lanes) for n in range(len(words))]
@@ -98,10 +101,16 @@ def _in_memory(on: Operands, index: int, size: int) -> Places:
     if space == "scratch":
         addresses = (on.read(index) * scale + on.read(-1) + on.word("offset")).to("i32")
     elif has_base:
-        addresses = on.read(index, "u32" if on.arch.is_cdna else "i32").to("i64") * scale + on.read(-1, "i64") + on.word("offset")
+        addresses = (
+            on.read(index, "u32" if on.arch.is_cdna else "i32").to("i64") * scale
+            + on.read(-1, "i64")
+            + on.word("offset")
+        )
     else:
         addresses = on.read(index, "i64") + on.word("offset")
-    return _where_active(on, {"global": GLOBAL, "flat": state.FLAT, "scratch": state.SCRATCH}[space], addresses, size)
+    return _where_active(
+        on, {"global": GLOBAL, "flat": state.FLAT, "scratch": state.SCRATCH}[space], addresses, size
+    )
 
 
 def _deliver(on: Operands, words: list[Value], size: int) -> None:
@@ -142,7 +151,9 @@ def _store(on: Operands) -> None:
     _move(on, _in_memory(on, int(data_first), size), WRITE, _data(on, int(not data_first), size))
 
 
-define("global_load_lds_{ubyte,ushort,dword,dwordx3,dwordx4}")(lambda on: _into_lds(on, _in_memory(on, 0, _size(on)), _size(on)))
+define("global_load_lds_{ubyte,ushort,dword,dwordx3,dwordx4}")(
+    lambda on: _into_lds(on, _in_memory(on, 0, _size(on)), _size(on))
+)
 
 
 @define("global_{load_async_to,store_async_from}_lds_b{8,32,64,128}")
@@ -159,7 +170,9 @@ def _move_tensor(on: Operands) -> None:
     groups = [on.registers(n, count) for n, count in enumerate((4, 8, 4, 4)[: len(on.shapes)])]
     words = [word for group in groups for word in group]
     words += [words[0].like(0)] * (32 - len(words))
-    job = TensorMove(on.special(state.MACHINE, "u64"), "%wave", "store" in on.name, on.spilled(*words, size=256))
+    job = TensorMove(
+        on.special(state.MACHINE, "u64"), "%wave", "store" in on.name, on.spilled(*words, size=256)
+    )
     on.call(Routine("lpemu.amdgpu.routines.memory", "move_tensor"), job)
 
 
@@ -221,16 +234,22 @@ def _read_transposed(on: Operands) -> None:
     everything = on.code.load(on.spilled(*words), "u32", len(words) * on.lanes)
     elements = []
     for j in range(8 * size // bits):
-        places = [(lane, *divmod(element * bits, 32)) for lane, element in (source(i, j) for i in range(on.lanes))]
+        places = [
+            (lane, *divmod(element * bits, 32)) for lane, element in (source(i, j) for i in range(on.lanes))
+        ]
         holders = everything.shuffled([word * on.lanes + lane for lane, word, _ in places])
-        elements.append(holders >> on.code.constant([first for _, _, first in places], "u32") & (1 << bits) - 1)
+        elements.append(
+            holders >> on.code.constant([first for _, _, first in places], "u32") & (1 << bits) - 1
+        )
     on.set_registers(0, packed(elements, bits))
 
 
 def _add_halves(on: Operands, old: Value, data: Value) -> Value:
     format = FORMATS[on.name.rpartition("_")[2]]
     pairs = zip(*(unpacked([x], 16, 2) for x in (old, data)), strict=True)
-    return packed([narrowed(on, widened(a, format).to("wide") + widened(b, format), format) for a, b in pairs], 16)[0]
+    return packed(
+        [narrowed(on, widened(a, format).to("wide") + widened(b, format), format) for a, b in pairs], 16
+    )[0]
 
 
 # The new value, from the old one, the data and, for a compare-and-swap, what is expected.
@@ -248,7 +267,9 @@ _UPDATES: dict[str, Callable[[Value, Value, Value], Value]] = {
     "dec": lambda old, data, _: where((old == 0) | (old > data), data, old - 1),
 }
 _SYNONYMS = {"wrxchg": "swap", "storexchg": "swap", "cmpst": "cmpswap", "cmpstore": "cmpswap"}
-_OPERATIONS = "{" + ",".join((*_UPDATES, *_SYNONYMS, "smin", "umin", "smax", "umax", "min_num", "max_num")) + "}"
+_OPERATIONS = (
+    "{" + ",".join((*_UPDATES, *_SYNONYMS, "smin", "umin", "smax", "umax", "min_num", "max_num")) + "}"
+)
 _TYPES = "{,_x2,_b32,_b64,_u32,_u64,_i32,_i64,_f32,_f64}"
 
 
@@ -286,7 +307,11 @@ def _atomic(on: Operands) -> None:
     alone = places._replace(sizes=mine.to("u32") * size)
     earlier = [code.load(code.at(found, n * on.lanes), "u32", on.lanes) for n in range(count)]
     old = _move(on, alone, state.ATOMIC_READ, earlier)
-    new = _add_halves(on, old[0], data[0]) if "_pk_" in on.name else _UPDATES[name](*map(typed, (old, data, expected)))
+    new = (
+        _add_halves(on, old[0], data[0])
+        if "_pk_" in on.name
+        else _UPDATES[name](*map(typed, (old, data, expected)))
+    )
     _move(on, alone, state.ATOMIC_WRITE, words_of(new))
     for n, word in enumerate(old):
         code.store(code.at(found, n * on.lanes), word)

@@ -21,7 +21,9 @@ def _sine_of_turns(x: Block) -> Block:
 
 def log2(job: Exp2Job, start: int, stop: int) -> None:
     for place in range(start * LANES, stop * LANES, LANES):
-        store(job.values, place, convert(elementary.wide_log(load(job.values, place)) * elementary.LOG2_E, f32))
+        store(
+            job.values, place, convert(elementary.wide_log(load(job.values, place)) * elementary.LOG2_E, f32)
+        )
 
 
 def tanh(job: Exp2Job, start: int, stop: int) -> None:

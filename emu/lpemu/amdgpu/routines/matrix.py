@@ -18,7 +18,9 @@ def _values(step: MatrixStep, operand: MatrixOperand, codes: Block) -> Block:
 
 
 @compiled
-def _unpack(step: MatrixStep, operand: MatrixOperand, values: Pointer, k_stride: int, panel_stride: int) -> None:
+def _unpack(
+    step: MatrixStep, operand: MatrixOperand, values: Pointer, k_stride: int, panel_stride: int
+) -> None:
     """The lanes i, i + size, … share line i. Each packs its slots from the low bits of its first register up."""
     slots, bits = step.depth * step.size // step.lanes, operand.bits
     mask = (1 << bits) - 1
@@ -30,12 +32,18 @@ def _unpack(step: MatrixStep, operand: MatrixOperand, values: Pointer, k_stride:
             codes = load(operand.registers, place) >> shift
             if shift + bits > 32:
                 codes |= load(operand.registers, place + step.lanes) << (32 - shift)
-            store(target, operand.places[sharer * slots + slot] * k_stride, _values(step, operand, codes & mask))
+            store(
+                target, operand.places[sharer * slots + slot] * k_stride, _values(step, operand, codes & mask)
+            )
 
 
 @compiled
 def _add_integer_products(step: MatrixStep) -> None:
-    rows, columns, sums = pointer_to(step.rows, 0, i32), pointer_to(step.columns, 0, i32), pointer_to(step.sums, 0, i32)
+    rows, columns, sums = (
+        pointer_to(step.rows, 0, i32),
+        pointer_to(step.columns, 0, i32),
+        pointer_to(step.sums, 0, i32),
+    )
     for panel in range(step.size // LANES):
         for row in range(step.size):
             total = load(sums, (panel * step.size + row) * LANES)

@@ -1,7 +1,21 @@
 """Every access of a kernel to memory goes through here, and is checked first."""
 
 from lpemu.amdgpu import state
-from lpemu.amdgpu.state import GLOBAL, LDS, READ, REGION_WORDS, SCRATCH, STATUS, WRITE, Machine, Move, TensorMove
+from lpemu.amdgpu.state import (
+    FIRST_WAVE,
+    GLOBAL,
+    LDS,
+    NOBODY,
+    READ,
+    REGION_WORDS,
+    SCRATCH,
+    SEVERAL,
+    STATUS,
+    WRITE,
+    Machine,
+    Move,
+    TensorMove,
+)
 from lpemu.native.compiler import compiled, record_reader
 from lpemu.native.cpu import LANES
 from lpemu.native.simd import (
@@ -20,8 +34,6 @@ from lpemu.native.simd import (
     where,
 )
 
-# A mark on a byte of LDS is one of these, or a wave's number plus _FIRST_WAVE.
-_NOBODY, _BEFORE_BARRIER, _SEVERAL, _FIRST_WAVE = range(4)
 # A compiler may widen a scalar load, within its alignment.
 _SCALAR_SLACK = 16
 _MOST_OFFSET = 1 << 23
@@ -29,7 +41,9 @@ _machine_at = record_reader(Machine)
 
 
 @compiled
-def _fail(machine: Machine, wave: Pointer, status: int, place: tuple[int, int, int, int], writes: bool) -> None:
+def _fail(
+    machine: Machine, wave: Pointer, status: int, place: tuple[int, int, int, int], writes: bool
+) -> None:
     """`place` is the lane, the space, the address and the size."""
     wave[STATUS] = status
     machine.fault[state.FAULT_LANE], machine.fault[state.FAULT_SPACE] = place[0], place[1]
@@ -41,7 +55,11 @@ def _fail(machine: Machine, wave: Pointer, status: int, place: tuple[int, int, i
 def _region_of(machine: Machine, address: int, size: int) -> int:
     """The offset of the row that holds all these bytes, or −1."""
     for row in range(0, machine.region_count * REGION_WORDS, REGION_WORDS):
-        if machine.regions[row + state.REGION_START] <= address <= machine.regions[row + state.REGION_END] - size:
+        if (
+            machine.regions[row + state.REGION_START]
+            <= address
+            <= machine.regions[row + state.REGION_END] - size
+        ):
             return row
     return -1
 
@@ -53,27 +71,33 @@ def _lds_status(machine: Machine, wave: Pointer, access: int, address: int, size
         return state.OUTSIDE
     if not machine.checks_lds:
         return state.RUNNING
-    me, touched = wave[state.NUMBER] + _FIRST_WAVE, lane_numbers() < size
+    me, touched = wave[state.NUMBER] + FIRST_WAVE, lane_numbers() < size
     writers, readers = load(machine.writers, address), load(machine.readers, address)
-    other_wrote = touched & (writers >= _FIRST_WAVE) & (writers != me)
+    other_wrote = touched & (writers >= FIRST_WAVE) & (writers != me)
     if access == WRITE:
         changes = touched & (load(machine.lds, address) != load(new, 0))
-        other_wrote |= touched & (writers == _SEVERAL)
-        other_read = (readers != _NOBODY) & (readers != me)
+        other_wrote |= touched & (writers == SEVERAL)
+        other_read = (readers != NOBODY) & (readers != me)
         if any_lane(changes & (other_wrote | other_read)):
             was_written = any_lane(changes & other_wrote)
-            others = where(changes & other_wrote, writers, 0) if was_written else where(changes & other_read, readers, 0)
-            machine.fault[state.FAULT_OTHER_WAVE] = largest(convert(others, i32)) - _FIRST_WAVE
+            others = (
+                where(changes & other_wrote, writers, 0)
+                if was_written
+                else where(changes & other_read, readers, 0)
+            )
+            machine.fault[state.FAULT_OTHER_WAVE] = largest(convert(others, i32)) - FIRST_WAVE
             return state.RACE_WITH_WRITE if was_written else state.RACE_WITH_READ
-        store(machine.writers, address, where(other_wrote, _SEVERAL, where(touched, me, writers)))
+        store(machine.writers, address, where(other_wrote, SEVERAL, where(touched, me, writers)))
     elif access != state.ATOMIC_WRITE:
         # What a masked load leaves undefined is read all the same, and then thrown away.
-        if any_lane(other_wrote | touched & (writers == _NOBODY) & (machine.cursor[state.HAS_MASKED] == 0)):
-            machine.fault[state.FAULT_OTHER_WAVE] = largest(convert(where(other_wrote, writers, 0), i32)) - _FIRST_WAVE
+        if any_lane(other_wrote | touched & (writers == NOBODY) & (machine.cursor[state.HAS_MASKED] == 0)):
+            machine.fault[state.FAULT_OTHER_WAVE] = (
+                largest(convert(where(other_wrote, writers, 0), i32)) - FIRST_WAVE
+            )
             return state.RACE_WITH_WRITE if any_lane(other_wrote) else state.UNWRITTEN
         if access == READ:
-            alone = (readers == _NOBODY) | (readers == me)
-            store(machine.readers, address, where(touched & ~alone, _SEVERAL, where(touched, me, readers)))
+            alone = (readers == NOBODY) | (readers == me)
+            store(machine.readers, address, where(touched & ~alone, SEVERAL, where(touched, me, readers)))
     return state.RUNNING
 
 
@@ -106,7 +130,7 @@ def _copy(job: Move, lane: int, memory: Pointer, size: int, writes: bool) -> Non
 def move(job: Move, start: int, stop: int) -> None:
     """Behind `data` lies room for one lane's bytes in a row."""
     machine, wave = _machine_at(job.machine), job.wave
-    writes = job.access == WRITE or job.access == state.ATOMIC_WRITE  # noqa: PLR1714
+    writes = job.access == WRITE or job.access == state.ATOMIC_WRITE
     in_a_row = pointer_to(job.data, 4 * job.lanes, u32)
     low = high = offset = 0
     for lane in range(job.lanes if wave[STATUS] == state.RUNNING else 0):
@@ -115,7 +139,13 @@ def move(job: Move, start: int, stop: int) -> None:
             continue
         if space == state.FLAT:
             aperture = address >> 32
-            space = LDS if aperture == state.SHARED_APERTURE else SCRATCH if aperture == state.PRIVATE_APERTURE else GLOBAL
+            space = (
+                LDS
+                if aperture == state.SHARED_APERTURE
+                else SCRATCH
+                if aperture & ~state.APERTURE_LANE == state.PRIVATE_APERTURE
+                else GLOBAL
+            )
             address = address if space == GLOBAL else address & 0xFFFFFFFF
         if space == LDS:
             if writes and 0 <= address - state.MASKED_ADDRESS < _MOST_OFFSET:
@@ -136,7 +166,10 @@ def move(job: Move, start: int, stop: int) -> None:
                 if row < 0:
                     status = state.OUTSIDE
                 else:
-                    low, high = machine.regions[row + state.REGION_START], machine.regions[row + state.REGION_END]
+                    low, high = (
+                        machine.regions[row + state.REGION_START],
+                        machine.regions[row + state.REGION_END],
+                    )
                     offset = machine.regions[row + state.REGION_PLACE] - low
                     if writes and not machine.regions[row + state.REGION_WRITABLE]:
                         status = state.READ_ONLY
@@ -153,7 +186,8 @@ def move(job: Move, start: int, stop: int) -> None:
 
 @compiled
 def _field(words: Pointer, first: int, bits: int) -> int:
-    return (pointer_to(pointer_to(words, 0, u8), first >> 3, i64)[0] >> (first & 7)) & ((1 << bits) - 1)
+    unaligned: int = pointer_to(pointer_to(words, 0, u8), first >> 3, i64)[0]
+    return (unaligned >> (first & 7)) & ((1 << bits) - 1)
 
 
 @compiled
@@ -163,9 +197,17 @@ def _move_run(job: TensorMove, machine: Machine, address: int, inside: int, plac
     if inside > 0:
         row = _region_of(machine, address, inside)
         if row < 0 or (job.stores and not machine.regions[row + state.REGION_WRITABLE]):
-            _fail(machine, job.wave, state.OUTSIDE if row < 0 else state.READ_ONLY, (0, GLOBAL, address, inside), job.stores)
+            _fail(
+                machine,
+                job.wave,
+                state.OUTSIDE if row < 0 else state.READ_ONLY,
+                (0, GLOBAL, address, inside),
+                job.stores,
+            )
             return False
-        first = address - machine.regions[row + state.REGION_START] + machine.regions[row + state.REGION_PLACE]
+        first = (
+            address - machine.regions[row + state.REGION_START] + machine.regions[row + state.REGION_PLACE]
+        )
         memory = pointer_to(machine.anchor, first, u8)
     size = inside if job.stores else size
     for done in range(0, size, LANES):
@@ -195,7 +237,10 @@ def move_tensor(job: TensorMove, start: int, stop: int) -> None:
         job.wave[STATUS] = state.UNMODELLED
         return
     place, base, element = _field(words, 32, 32), _field(words, 64, 57), 1 << _field(one, 16, 2)
-    interval, padding = 8 << _field(one, 22, 3), 4 * (_field(one, 25, 7) + 1) * _field(one, 20, 1) * (not job.stores)
+    interval, padding = (
+        8 << _field(one, 22, 3),
+        4 * (_field(one, 25, 7) + 1) * _field(one, 20, 1) * (not job.stores),
+    )
     extents = _field(one, 80, 32), _field(two, 0, 32), _field(two, 32, 32), _field(three, 48, 32)
     tile = _field(one, 128, 16), _field(one, 144, 16), _field(two, 112, 16), _field(three, 80, 16)
     strides = _field(one, 160, 48), _field(one, 208, 48), _field(two, 64, 48), _field(three, 0, 48)
@@ -209,7 +254,10 @@ def move_tensor(job: TensorMove, start: int, stop: int) -> None:
             address += index * strides[axis] * element
             inside = 0 if tile[axis] and index >= extents[axis] else inside
         while done < width:
-            size, there = min(width - done, interval - moved % interval), place + moved + moved // interval * padding
+            size, there = (
+                min(width - done, interval - moved % interval),
+                place + moved + moved // interval * padding,
+            )
             if not _move_run(job, machine, address + done, max(0, min(size, inside - done)), there, size):
                 return
             done, moved = done + size, moved + size

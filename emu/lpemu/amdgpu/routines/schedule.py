@@ -96,7 +96,7 @@ def _end_round(machine: Machine) -> None:
             if _wave(machine, number)[STATUS] == state.AT_BARRIER:
                 _wave(machine, number)[STATUS] = RUNNING
         for place in range(0, machine.lds_bytes, LANES):
-            store(machine.writers, place, minimum(load(machine.writers, place), 1))
+            store(machine.writers, place, minimum(load(machine.writers, place), state.BEFORE_BARRIER))
         _clear(machine.readers, machine.lds_bytes)
 
 

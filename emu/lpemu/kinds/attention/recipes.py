@@ -79,7 +79,10 @@ CK_GFX942 = dataclasses.replace(
         Case({"out_format": "bf16"}, {"out_rounding": "toward_zero"}),
         # A warp's tile is two instructions, each of which takes half of every lane's k.
         *(
-            Case({"bits": bits}, {"k_order": [run * quarter + k for quarter in (0, 2, 1, 3) for k in range(run)]})
+            Case(
+                {"bits": bits},
+                {"k_order": [run * quarter + k for quarter in (0, 2, 1, 3) for k in range(run)]},
+            )
             for bits, run in ((16, 4), (8, 8))
         ),
         *_QR_CASES,

@@ -139,7 +139,10 @@ def moves(problem: Attention, targets: list[Target]) -> list[list[Change]]:
             {"lse_formula": "flash", "merge_functions": "cuda", "merge_sums": "flash"},
         )
     ]
-    details += every(multiplier_order=("in_turn", "descales_first", "log2e_last", "scale_first"), scale_scores=(False, True))
+    details += every(
+        multiplier_order=("in_turn", "descales_first", "log2e_last", "scale_first"),
+        scale_scores=(False, True),
+    )
     details += every(pv_sum=("chain", "promoted", "fused")) + every(fuse_offset=(False, True))
     if problem.mask is not None:
         details += every(skips_hidden_tiles=(True, False))
