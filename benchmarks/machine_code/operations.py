@@ -252,7 +252,7 @@ _add(
     builtin="@update_dpp({1}, {0}, 0x112, 15, 15, false)",
 )
 _add(
-    "u32 u32 u32", "lane % 16 > 12 ? 0 : {0:[lane + 3]}", builtin="@update_dpp({1}, {0}, 0x103, 15, 15, true)"
+    "u32 u32 u32", "lane % 16 > 12 ? 0 : {0:[lane + 3]}", builtin="@update_dpp(0u, {0}, 0x103, 15, 15, true)"
 )
 _add(
     "u32 u32 u32",

@@ -158,14 +158,22 @@ def disagreements(seeds, arch, folder, ran=None):
     for seed in seeds:
         given, (expected, found) = inputs(seed), np.zeros((2, 2 * STEPS, LANES), np.uint64)
         getattr(host, f"p{seed}")(given.ctypes, expected.ctypes, WAVES[arch])
-        launch = lp.amdgpu.load(code, f"p{seed}").launch(1, LANES, [given, found, np.zeros(LANES, np.uint64)])
+        try:
+            kernel = lp.amdgpu.load(code, f"p{seed}")
+        except lp.amdgpu.UnknownInstruction as error:
+            # clang 22 now and then puts DPP on a 64-bit product, for which there is no encoding.
+            if "disassembler" not in str(error):
+                raise
+            print(f"left out: {error}")
+            continue
+        launch = kernel.launch(1, LANES, [given, found, np.zeros(LANES, np.uint64)])
         if ran is not None:
             ran.update(launch.instructions)
         if (found != expected).any():
             yield seed
 
 
-def main(count=2000, first=0):
+def main(count=2025, first=0):
     ran, batches = (
         set(),
         [range(n, min(n + PER_FILE, first + count)) for n in range(first, first + count, PER_FILE)],
@@ -177,7 +185,6 @@ def main(count=2000, first=0):
     print(
         f"{count} programs on each of {len(WAVES)} targets ran {len(ran)} instructions; these differ: {differing}"
     )
-    print(*sorted(ran))
     return int(bool(differing))
 
 

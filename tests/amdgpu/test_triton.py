@@ -31,9 +31,9 @@ def test_an_autotuned_kernel_runs_the_configuration_that_is_asked_for(user, torc
             assert torch.equal(user.doubled(x), 2 * x)
         assert [launch.workgroups for launch in launches] == [workgroups]
     assert not user.double.cache and len(user.double.configs) == 2 and triton.runtime.driver._active is before
-    with pytest.raises(ValueError, match="fits none of double's configurations: BLOCK: 64"):
-        with lp.amdgpu.triton("gfx950", config={"BLOCK": 1}):
-            user.doubled(x)
+    refused = pytest.raises(ValueError, match="fits none of double's configurations: BLOCK: 64")
+    with refused, lp.amdgpu.triton("gfx950", config={"BLOCK": 1}):
+        user.doubled(x)
 
 
 def test_a_missing_mask_names_the_argument_and_the_line(user, torch, arch):
@@ -48,9 +48,9 @@ def test_a_missing_mask_names_the_argument_and_the_line(user, torch, arch):
 
 def test_an_offset_that_overflows_in_8_gib(user, torch):
     huge = torch.empty(8 << 30, dtype=torch.int8)
-    with pytest.raises(lp.amdgpu.OutOfBounds, match="bytes before argument 0"):
-        with lp.amdgpu.triton("gfx942", workgroups=lambda grid: [0, grid[0] - 1]):
-            user.doubled(huge)
+    overflow = pytest.raises(lp.amdgpu.OutOfBounds, match="bytes before argument 0")
+    with overflow, lp.amdgpu.triton("gfx942", workgroups=lambda grid: [0, grid[0] - 1]):
+        user.doubled(huge)
 
 
 def test_tuples_calls_addresses_atomics_and_rounding_toward_zero(user, torch, arch):

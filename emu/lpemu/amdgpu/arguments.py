@@ -50,7 +50,7 @@ def _span(name: str, array: Any) -> tuple[Region, int]:
 
 
 class Memory:
-    """The launch's regions. An array is reached at an address of its own, and at the one that it has in this process."""
+    """The launch's regions. An array is reached at an address of its own, and at its address in this process."""
 
     def __init__(self, image: Array) -> None:
         self.regions = [_span("the code object", image)[0]._replace(start=IMAGE_BASE)]

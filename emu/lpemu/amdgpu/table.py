@@ -11,7 +11,7 @@ from lpemu.amdgpu import state
 from lpemu.amdgpu.dpp import through_dpp
 from lpemu.amdgpu.floats import FLOAT_TYPES, FORMATS, flushed, narrowed, widened
 from lpemu.amdgpu.operands import Operands, words_of
-from lpemu.amdgpu.values import Value, joined, larger, limits_of, smaller, where, width_of
+from lpemu.amdgpu.values import Value, joined, larger, saturated, smaller, where, width_of
 from lpemu.targets.record import Evidence
 
 Meaning: TypeAlias = Callable[[Operands], None]
@@ -99,9 +99,8 @@ def value_of(on: Operands, bits: Value, type: str, working: str = "") -> Value:
 def bits_of(on: Operands, value: Value, type: str, rounding: str = "") -> Value:
     """A result, after the output's modifiers and the mode."""
     if type not in FLOAT_TYPES:
-        least, most = limits_of(type)
         if on.has("clamp") and not value.is_float and value.width > width_of(type):
-            value = larger(smaller(value, most), least)
+            value = saturated(value, type)
         return value.to(type).bits
     for name, power in (("mul", 1), ("div", -1)):
         value = value * float(factor) ** power if (factor := on.modifier(name)) else value

@@ -277,6 +277,12 @@ def larger(a: Value, b: Operand) -> Value:
     return where(a > b, a, b)
 
 
+def saturated(x: Value, type: str) -> Value:
+    """An integer, brought into the range of a narrower type."""
+    least, most = limits_of(type)
+    return larger(smaller(x.to("i64"), most), least).to(type)
+
+
 def joined(low: Value, high: Value) -> Value:
     """The bits of both in a value twice as wide."""
     wide = f"u{2 * low.width}"

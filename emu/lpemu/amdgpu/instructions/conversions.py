@@ -7,7 +7,7 @@ from lpemu.amdgpu.errors import UnknownInstruction
 from lpemu.amdgpu.floats import FORMATS, narrowed, power_of_two, widened
 from lpemu.amdgpu.operands import Operands
 from lpemu.amdgpu.table import arithmetic, bits_of, define, inserted, source_bits, value_of
-from lpemu.amdgpu.values import Value, joined, larger, limits_of, smaller, where, width_of
+from lpemu.amdgpu.values import Value, joined, saturated, where, width_of
 from lpemu.formats.record import E2M1, E2M3, E3M2, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, Format
 from lpemu.targets.catalogue import get_target
 
@@ -24,11 +24,6 @@ def e8m0_values(codes: Value) -> Value:
     return where(codes == 255, math.nan, power_of_two(codes.to("i32") - 127))
 
 
-def _saturated(x: Value, type: str) -> Value:
-    least, most = limits_of(type)
-    return larger(smaller(x.to("i64"), most), least).to(type)
-
-
 arithmetic("{s,v}_cvt_{f32,f64}_{i32,u32} v_cvt_f16_{i16,u16}", "R = T", lambda a: a.to("f64"))
 arithmetic("{s,v}_cvt_{i32,u32}_{f32,f64} v_cvt_{i16,u16}_f16", "R = T", lambda a: a)
 arithmetic("{s,v}_cvt_f32_{f16,bf16,f64} v_cvt_f64_f32 v_cvt_{i32_i16,u32_u16}", "R = T", lambda a: a)
@@ -38,7 +33,7 @@ for _byte in range(4):
 arithmetic(
     "v_cvt_pk_{u16_u32,i16_i32}",
     "u32 = T T",
-    lambda a, b: joined(*(_saturated(x, x.type[0] + "16") for x in (a, b))),
+    lambda a, b: joined(*(saturated(x, x.type[0] + "16") for x in (a, b))),
 )
 arithmetic(
     "v_pack_b32_f16", "u32 = on f16 f16", lambda on, a, b: joined(*(bits_of(on, x, "f16") for x in (a, b)))

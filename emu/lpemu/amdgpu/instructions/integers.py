@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from lpemu.amdgpu.operands import Operands
 from lpemu.amdgpu.table import arithmetic
-from lpemu.amdgpu.values import Value, intrinsic, joined, larger, smaller, where
+from lpemu.amdgpu.values import Value, intrinsic, joined, larger, saturated, smaller, where
 
 RELATIONS: dict[str, Callable[[Value, Value], Value]] = {
     name: getattr(operator, name) for name in ("lt", "le", "eq", "ne", "gt", "ge")
@@ -227,7 +227,11 @@ arithmetic("v_maxmin_{u,i}32", "T = T T T", lambda a, b, c: smaller(larger(a, b)
 for _name, _function in {"min": smaller, "max": larger}.items():
     arithmetic(f"v_{_name}_{{u,i}}{{16,32,64}}", "T = T T", _function)
     arithmetic(f"v_{_name}3_{{u,i}}{{16,32}}", "T = T T T", lambda a, b, c, f=_function: f(f(a, b), c))
-    arithmetic(f"v_add_{_name}_{{u,i}}32", "T = T T T", lambda a, b, c, f=_function: f(a + b, c))
+    arithmetic(
+        f"v_add_{_name}_{{u,i}}32",
+        "T = T T T",
+        lambda a, b, c, f=_function: f(saturated(_long(a) + b, a.type), c),
+    )
     arithmetic(f"v_pk_{_name}_{{u,i}}16", "pairs T = T T", _function)
     arithmetic(f"v_pk_{_name}3_{{u,i}}16", "pairs T = T T T", lambda a, b, c, f=_function: f(f(a, b), c))
 
