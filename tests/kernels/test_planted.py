@@ -10,7 +10,7 @@ from lpemu.kinds.quantize.shipped import ConvertKernel
 from lpemu.testing import Fuzzer
 from lpemu.testing.search import search
 
-ON_TEN_SEEDS = [
+ON_MORE_SEEDS = [
     "sink-descale-unfolded",
     "sink-wrong-frame",
     "descale-index-drift",
@@ -39,8 +39,8 @@ def test_an_attention_fault_is_found_shrunk_and_named(fault, tmp_path):
     assert len(problem.sequences) == 1 and problem.lse_shape[2] <= 2 and problem.dim == 16
     assert problem.heads == (4 if fault == "gqa-head-mapping" else 1)
     assert fuzzer.rerun(failure.golden_file).status == "fail"
-    # Shrinking takes most of the time, so benchmarks/host_backend.py does it for the other seeds.
-    for seed in range(1, 10 if fault in ON_TEN_SEEDS else 0):
+    # benchmarks/host_backend.py finds and shrinks each fault on ten seeds.
+    for seed in range(1, 3 if fault in ON_MORE_SEEDS else 0):
         assert search(fault, fuzzer.judge, problems, 30, seed, shrink_seconds=0).status == "fail"
 
 
