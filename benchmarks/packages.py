@@ -10,7 +10,6 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import math
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -34,13 +33,14 @@ _VLLM_FILES = (
 
 
 def fetch() -> None:
+    FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         # pip would run a source archive's setup.py only to download it.
         for archive in (VLLM, AITER):
             wanted = "==".join(archive.name.split("-"))
             command = ["-m", "unearth", wanted, "--no-binary", "--download", folder]
             subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL)
-            shutil.unpack_archive(Path(folder, f"{archive.name}.tar.gz"), FOLDER, filter="data")
+            subprocess.run(["tar", "-xf", Path(folder, f"{archive.name}.tar.gz"), "-C", FOLDER], check=True)
     options = ["-q", "--no-deps", "--no-compile", "--ignore-requires-python", "--upgrade", "--target", FOLDER]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, *_WHEELS], check=True)
 

@@ -56,7 +56,7 @@ def thread_of(error, arch):
     ("shifts", "place", "argument", "line", "words"),
     [
         ((1, 0), (2, 63), "argument 0", 2, "a read of 4 bytes at byte 768 of argument 0, which has 768"),
-        ((0, -1), (0, 0), "argument 1", 3, "a write of 4 bytes that start 4 bytes before argument 1"),
+        ((0, -1), (0, 0), "argument 1", 3, "a write of 4 bytes starting 4 bytes before argument 1"),
     ],
 )
 def test_an_access_beside_an_array(launch, arch, shifts, place, argument, line, words):

@@ -82,7 +82,8 @@ row(
 row(ALL[2:], "ds_bpermute_fi_b32 %0, %1, %2", WORDS, lambda a, b, _: b[a >> 2 & 31])
 row(
     CDNA,
-    "v_mov_b32 v20, %1; v_mov_b32 v21, %2; v_pk_mov_b32 v[20:21], v[20:21], v[20:21] op_sel:[1,0]; v_sub_u32 %0, v20, v21",
+    "v_mov_b32 v20, %1; v_mov_b32 v21, %2; v_pk_mov_b32 v[20:21], v[20:21], v[20:21] op_sel:[1,0]; "
+    "v_sub_u32 %0, v20, v21",
     WORDS,
     lambda a, b, _: b - a,
 )
@@ -228,9 +229,11 @@ def test_each_row(compiled, arch):
     rows = [x for x in ROWS if arch in x[0]]
     source = "KERNEL rows(const unsigned* in, unsigned* out) {\n  unsigned a, b, c, d;\n"
     for n, (_, assembly, _, _) in enumerate(rows):
-        source += f"""  a = in[{3 * n * LANES} + THREAD], b = in[{(3 * n + 1) * LANES} + THREAD], d = c = in[{(3 * n + 2) * LANES} + THREAD];
+        source += f"""  a = in[{3 * n * LANES} + THREAD], b = in[{(3 * n + 1) * LANES} + THREAD];
+  d = c = in[{(3 * n + 2) * LANES} + THREAD];
   asm volatile("{assembly.replace("; ", chr(92) + "n")}" : "+&v"(d) : "v"(a), "v"(b), "v"(c),
-    "s"(__builtin_amdgcn_readfirstlane(a)), "s"(__builtin_amdgcn_readfirstlane(b)) : "v20", "v21", "s20", "s21", "vcc", "scc");
+    "s"(__builtin_amdgcn_readfirstlane(a)), "s"(__builtin_amdgcn_readfirstlane(b))
+    : "v20", "v21", "s20", "s21", "vcc", "scc");
   out[{n * LANES} + THREAD] = d;\n"""
     out = np.zeros((len(rows), LANES), u32)
     lp.amdgpu.load(compiled(source + "}", arch, "-w")).launch(1, LANES, [np.array([x[2] for x in rows]), out])
@@ -254,7 +257,8 @@ KERNEL tf32(const float* a, const float* b, float* out) {
   using Two = float __attribute__((ext_vector_type(2)));
   using Four = float __attribute__((ext_vector_type(4)));
   int line = THREAD % 16, k = THREAD / 16 * 2;
-  Four d = __builtin_amdgcn_mfma_f32_16x16x8_xf32(*(const Two*)(a + 8 * line + k), *(const Two*)(b + 8 * line + k), Four{}, 0, 0, 0);
+  Four d = __builtin_amdgcn_mfma_f32_16x16x8_xf32(
+    *(const Two*)(a + 8 * line + k), *(const Two*)(b + 8 * line + k), Four{}, 0, 0, 0);
   for (int n = 0; n < 4; ++n) out[(THREAD / 16 * 4 + n) * 16 + line] = d[n];
 }"""
 

@@ -106,3 +106,30 @@ def test_other_peoples_kernels_pass(triton, other_kernels, arch, name):
     with lp.amdgpu.triton(arch) as launches:
         importlib.import_module("benchmarks.machine_code.triton_corpus").CASES[name](arch)
     assert launches
+
+
+def test_a_negative_offset_is_out_of_bounds(user, torch, arch):
+    with pytest.raises(lp.amdgpu.OutOfBounds, match="argument 0"), lp.amdgpu.triton(arch):
+        user.shifted[(1,)](torch.ones(64), torch.ones(64), 1)
+
+
+@pytest.mark.parametrize(("type", "least"), [("int16", -32768), ("uint16", 0)])
+def test_floats_become_16_bit_integers(user, torch, type, least):
+    x, y = torch.linspace(least, least + 65535, 64), torch.zeros(64, dtype=getattr(torch, type))
+    with lp.amdgpu.triton("gfx1250"):
+        user.shifted[(1,)](x, y, 0, num_warps=1)
+    assert y.tolist() == [int(value) for value in x.tolist()]
+
+
+def test_a_descriptor_of_two_axes_from_the_host(user, torch):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    x, y = torch.arange(1024.0).reshape(32, 32), torch.zeros(32, 32)
+    with lp.amdgpu.triton("gfx1250"):
+        user.copied[(1,)](*(TensorDescriptor.from_tensor(tensor, [32, 32]) for tensor in (x, y)))
+    assert torch.equal(x, y)
+
+
+def test_a_failed_assertion_is_called_one(user, torch):
+    with pytest.raises(lp.amdgpu.KernelFault, match="an assertion failed"), lp.amdgpu.triton("gfx950"):
+        user.positive[(1,)](torch.zeros(1))

@@ -83,3 +83,19 @@ def test_without_the_tail(p):
 
 def test_doubled():
     assert doubled(torch.ones(5)).tolist() == [2] * 5
+
+
+@triton.jit
+def shifted(x, y, SHIFT: tl.constexpr):
+    places = tl.arange(0, 64)
+    tl.store(y + places, tl.load(x + (places - SHIFT)))
+
+
+@triton.jit
+def copied(source, destination):
+    destination.store([0, 0], source.load([0, 0]))
+
+
+@triton.jit(debug=True)
+def positive(x):
+    tl.device_assert(tl.load(x) > 0, "x must be positive")

@@ -40,6 +40,8 @@ def _span(name: str, array: Any) -> tuple[Region, int]:
     if isinstance(array, np.ndarray):
         if array.dtype.hasobject:
             raise TypeError(f"{name} is an array of Python objects; it must hold numbers")
+        if not array.dtype.isnative:
+            raise TypeError(f"{name} is big-endian; a GPU reads little-endian numbers")
         low, high = np.lib.array_utils.byte_bounds(array)
         return Region(name, low, high - low, low, array.flags.writeable, array), array.ctypes.data - low
     if array.device.type != "cpu":

@@ -17,6 +17,8 @@ from lpemu.native.cpu import round_up
 Extents = tuple[int, int, int]
 # What HIP gives a kernel whose stack has no bound that the compiler can see.
 _DYNAMIC_STACK_BYTES = 1024
+# Where printf would leave its text for the host. No memory lies there, so that a fault can tell it by its address.
+HOSTCALL_ADDRESS = 1 << 20
 
 
 class Dispatch(NamedTuple):
@@ -63,7 +65,7 @@ def dispatch(
     dimensions = 3 if grid[2] * block[2] > 1 else 2 if grid[1] * block[1] > 1 else 1
     hidden = {f"block_count_{axis}": count for axis, count in zip("xyz", grid, strict=True)}
     hidden |= {f"group_size_{axis}": count for axis, count in zip("xyz", block, strict=True)}
-    hidden |= {"grid_dims": dimensions, "dynamic_lds_size": shared_bytes}
+    hidden |= {"grid_dims": dimensions, "dynamic_lds_size": shared_bytes, "hostcall_buffer": HOSTCALL_ADDRESS}
     segment = argument_segment(entry, arguments, names, hidden, memory)
     segment_address = memory.add("the kernel's arguments", segment)
     items = (count * size % (1 << 32) for count, size in zip(grid, block, strict=True))

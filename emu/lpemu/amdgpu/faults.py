@@ -4,14 +4,18 @@ import numpy as np
 
 from lpemu.amdgpu import state
 from lpemu.amdgpu.arguments import Memory
-from lpemu.amdgpu.dispatch import Dispatch
+from lpemu.amdgpu.dispatch import HOSTCALL_ADDRESS, Dispatch
 from lpemu.amdgpu.errors import KernelFault, LdsRace, OutOfBounds, Stuck, UnwrittenLds
 from lpemu.amdgpu.program import Program
 from lpemu.formats.arrays import Array
 
+_HOSTCALL_BYTES = 4096
 _OTHERS = {
     state.TRAP: "the kernel trapped, as after a failed assertion",
-    state.UNMODELLED: "the instruction is used in a way that lpemu does not model",
+    state.UNMODELLED: (
+        "lpemu does not model this use of the instruction: a gathering tensor load, a cluster, "
+        "a named barrier, a swizzled buffer, or float64 under a directed rounding"
+    ),
     state.ASTRAY: "the kernel jumped to an address where it has no instruction",
 }
 
@@ -25,7 +29,7 @@ def _beside(memory: Memory, address: int, size: int) -> tuple[str, str | None]:
         ), None
     offset = address - region.start
     if offset < 0:
-        return f"that start {-offset:,} bytes before {region.name}", region.name
+        return f"starting {-offset:,} bytes before {region.name}", region.name
     if offset + size > region.size:
         return f"at byte {offset:,} of {region.name}, which has {region.size:,}", region.name
     return f"at byte {offset:,} of {region.name}, which is read-only", region.name
@@ -35,6 +39,8 @@ def _access(launch: Dispatch, status: int, fault: Array) -> tuple[type[KernelFau
     _, space, address, size, writes, other_wave = fault.tolist()
     access = f"a {'write' if writes else 'read'} of {size} byte{'s' * (size > 1)}"
     if space == state.GLOBAL:
+        if 0 <= address - HOSTCALL_ADDRESS < _HOSTCALL_BYTES:
+            return KernelFault, "an assertion failed, or the kernel prints; lpemu cannot show the text", None
         place, argument = _beside(launch.memory, address, size)
         return OutOfBounds, f"{access} {place}", argument
     if status == state.OUTSIDE:
@@ -59,6 +65,7 @@ def described(
     error, argument, lane = KernelFault, None, max((active & -active).bit_length() - 1, 0)
     if fault is None:
         error, what = Stuck, f"a hang: the workgroup has not ended after {timeout:g} s"
+        what += " (workgroups may run one after another, so none may wait for a later one)"
     elif status in _OTHERS:
         what = _OTHERS[status]
     else:

@@ -46,7 +46,7 @@ class Launch:
             if len(assumed) < len(self.instructions)
             else " (all instructions)"
         )
-        counts = f"{self.workgroups:,} workgroups, {self.steps:,} steps"
+        counts = f"{self.workgroups:,} workgroup{'s' * (self.workgroups != 1)}, {self.steps:,} steps"
         return f"{self.kernel} on an emulated {self.arch}: {counts}; evidence {self.evidence}{reason}"
 
 
@@ -63,6 +63,8 @@ def _extents(what: str, given: Any, least: int, limits: Sequence[int], default: 
 def _runs(grid: Extents, workgroups: Iterable[Any] | None) -> list[range]:
     if workgroups is None:
         return [range(math.prod(grid))]
+    if not isinstance(workgroups, Iterable):
+        raise TypeError(f"workgroups must be a list, such as [0] or [(0, 1, 0)], not {workgroups!r}")
     chosen = (_extents("a chosen workgroup", x, 0, [count - 1 for count in grid], 0) for x in workgroups)
     return [range(n, n + 1) for n in sorted({x + grid[0] * (y + grid[1] * z) for x, y, z in chosen})]
 

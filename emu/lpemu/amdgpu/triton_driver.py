@@ -51,6 +51,9 @@ class _Driver:
     def get_active_torch_device(self) -> Any:
         return sys.modules["torch"].device("cpu")
 
+    def get_device_interface(self) -> Any:
+        raise Unavailable("an emulated GPU cannot be timed; call do_bench outside lp.amdgpu.triton")
+
     def get_device_properties(self, device: Any) -> dict[str, Any]:
         arch = self.arch
         sizes = {
@@ -87,7 +90,7 @@ def _argument(type: str, value: Any) -> Any:
 
 
 def _tensor_descriptor(descriptor: Any, layout: Mapping[str, Any], warps: int) -> tuple[Any, ...]:
-    """gfx1250's 20 words. Each wave moves its share of the block, which is divided along the outer axes first."""
+    """gfx1250's 12 words, or 20 above two axes. Each wave moves a share of the block, cut on the outer axes first."""
     tile, element = list(layout["block_size"]), layout["elem_bits"] // 8
     for axis, extent in enumerate(tile):
         sharers = warps if len(tile) == 1 else min(warps, 1 << extent.bit_length() - 1)
@@ -109,11 +112,8 @@ def _tensor_descriptor(descriptor: Any, layout: Mapping[str, Any], warps: int) -
     ]
     for interval, amount in layout.get("interval_padding_pairs", ()):
         fields += [(20, 1), (22, (interval * element // 4).bit_length() - 2), (25, amount * element // 4 - 1)]
-    return (
-        np.uint64(1),
-        descriptor.base,
-        sum(value << first for first, value in fields).to_bytes(64, "little"),
-    )
+    words = sum(value << first for first, value in fields).to_bytes(64, "little")
+    return np.uint64(1), descriptor.base, words if len(descriptor.shape) > 2 else words[:32]
 
 
 class _Launcher:

@@ -33,7 +33,7 @@ def _evidence(golden: Golden) -> str:
     if golden.evidence != "assumed" or (of_units := parts.get("matrix unit", "assumed")) == "assumed":
         return EVIDENCE_NOTES.get(golden.evidence, golden.evidence)
     unknown = [f"its {name} is not known" for name, evidence in parts.items() if evidence == "assumed"]
-    gap = unknown[0] if unknown else "nothing confirms that a kernel follows this recipe"
+    gap = unknown[0] if unknown else "nothing confirms that a kernel follows this recipe on such a case"
     return f"assumed: the matrix unit is {_UNIT_NOTES[of_units]}, but {gap}"
 
 

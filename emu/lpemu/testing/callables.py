@@ -56,7 +56,13 @@ def _require_device(device: str) -> None:
         raise Unavailable(f"device={device!r} runs Triton's kernels, and Triton is not installed")
     import torch
 
-    if device not in ARCHS and torch.device(device).type == "cuda" and not torch.cuda.is_available():
+    try:
+        is_gpu = device not in ARCHS and torch.device(device).type == "cuda"
+    except RuntimeError:
+        raise ValueError(
+            f"unknown device {device!r}; give one of torch's, such as cuda, or {', '.join(ARCHS)}"
+        ) from None
+    if is_gpu and not torch.cuda.is_available():
         raise Unavailable(f"device={device!r} needs a GPU, and torch sees none")
 
 

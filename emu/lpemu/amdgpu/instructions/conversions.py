@@ -35,6 +35,12 @@ arithmetic(
     "u32 = T T",
     lambda a, b: joined(*(saturated(x, x.type[0] + "16") for x in (a, b))),
 )
+for _half in ("i16", "u16"):
+    arithmetic(
+        f"v_cvt_pk_{_half}_f32",
+        "u32 = f32 f32",
+        lambda a, b, half=_half: joined(*(saturated(x.to("i32"), half) for x in (a, b))),
+    )
 arithmetic(
     "v_pack_b32_f16", "u32 = on f16 f16", lambda on, a, b: joined(*(bits_of(on, x, "f16") for x in (a, b)))
 )

@@ -85,6 +85,9 @@ def _in_buffer(on: Operands, first: int, size: int) -> Places:
     else:
         base, stride, records = low.field(0, 57), high.field(44, 14), low >> 57 | high.field(0, 38) << 7
     room = records.to("i64") - offset & -min(size, 4)
+    # Triton's descriptors have this range whatever the array, and it masks a lane with the offset 2³¹.
+    # So an offset that was negative is no clipping that the author meant: it goes through, and faults.
+    room = where((records == (1 << 31) - 2) & (offset >= 3 << 30), room.like(size), room)
     if indexes:
         room = where(stride == 0, room, (index < records).to("i64") * size)
     sizes = where(on.active, larger(smaller(room, size), 0), 0).to("u32")
