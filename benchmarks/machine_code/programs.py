@@ -22,6 +22,8 @@ WAVES = {"gfx942": 64, "gfx950": 64, "gfx1250": 32}
 LANES, WORDS, STEPS, PER_FILE = 128, 2048, 20, 25
 _CONSTANTS = ("0", "1", "2", "4", "0.5", "-1", "-2", "3", "17", "64", "65", "255", "1000", "0.1", "40000")
 _FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-w", f"-I{Path(__file__).parent}")
+# Here clang 22.1.8 swaps the operands of a v_add_lshl_u32 after it has folded a DPP move into one of them.
+_MISCOMPILED = {("gfx1250", 1250)}
 _BARRIER = """FUNCTION void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
@@ -185,7 +187,7 @@ def main(count=2025, first=0):
     print(
         f"{count} programs on each of {len(WAVES)} targets ran {len(ran)} instructions; these differ: {differing}"
     )
-    return int(bool(differing))
+    return int(bool(set(differing) - _MISCOMPILED))
 
 
 if __name__ == "__main__":

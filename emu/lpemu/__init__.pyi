@@ -33,6 +33,8 @@ from lpemu.formats.packing import unpack as unpack
 from lpemu.formats.record import FORMATS as FORMATS
 from lpemu.formats.record import Format as Format
 from lpemu.formats.record import get_format as get_format
+from lpemu.formats.swizzle import swizzle_scales as swizzle_scales
+from lpemu.formats.swizzle import unswizzle_scales as unswizzle_scales
 from lpemu.judge.budget.record import Budget as Budget
 from lpemu.judge.budget.record import Budgets as Budgets
 from lpemu.judge.budget.split import budget as budget
@@ -45,9 +47,13 @@ from lpemu.judge.faults.explain import explain as explain
 from lpemu.judge.faults.explanation import Explanation as Explanation
 from lpemu.judge.identify.search import identify as identify
 from lpemu.judge.shortcuts import SHORTCUTS as SHORTCUTS
+from lpemu.kinds.attention.caches import paged as paged
+from lpemu.kinds.attention.caches import quantize_cache as quantize_cache
 from lpemu.kinds.attention.capture import capture as capture
 from lpemu.kinds.attention.ck.problem import ck_attention as ck_attention
 from lpemu.kinds.attention.emulate.trace import trace as trace
+from lpemu.kinds.attention.frameworks import sdpa as sdpa
+from lpemu.kinds.attention.frameworks import varlen_attention as varlen_attention
 from lpemu.kinds.attention.generate import quantize_attention as quantize_attention
 from lpemu.kinds.attention.generate import random_attention as random_attention
 from lpemu.kinds.attention.mask import Mask as Mask
@@ -56,6 +62,7 @@ from lpemu.kinds.attention.recipe import AttentionRecipe as AttentionRecipe
 from lpemu.kinds.attention.suited import suited_to as suited_to
 from lpemu.kinds.gemm.generate import quantize_gemm as quantize_gemm
 from lpemu.kinds.gemm.generate import random_gemm as random_gemm
+from lpemu.kinds.gemm.layers import quantize_weights as quantize_weights
 from lpemu.kinds.gemm.problem import Gemm as Gemm
 from lpemu.kinds.gemm.recipe import GemmRecipe as GemmRecipe
 from lpemu.kinds.quantize.generate import random_quantize as random_quantize
@@ -89,3 +96,4 @@ from lpemu.targets.rules import TensixPhases as TensixPhases
 from lpemu.targets.target_file import save_target as save_target
 
 __version__: str
+from lpemu.kinds.attention.backward.problem import AttentionBackward as AttentionBackward

@@ -85,8 +85,8 @@ def test_inputs_may_be_codes_with_descales_or_a_golden_file(lpemu, refused, case
     ("line", "message"),
     [
         (
-            "golden attention --ck '-p_drop=0.1 -page_block_size=128' -o x",
-            "-p_drop=0.1 (dropout), -page_block_size",
+            "golden attention --ck '-p_drop=0.1 -s_knew=8' -o x",
+            "-p_drop=0.1 (dropout), -s_knew",
         ),
         ("golden attention --ck=-s=8 --mask b -o x", "mask cannot be combined with ck"),
         ("golden attention --inputs case.safetensors --dim 8 -o x", "dim cannot be combined with inputs"),

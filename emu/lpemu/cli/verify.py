@@ -11,8 +11,11 @@ from lpemu.base import progress
 from lpemu.cli.options import say
 from lpemu.cli.terminal import EXIT_CODES
 from lpemu.core.compute import emulate
+from lpemu.core.kind import Separate
+from lpemu.core.registry import kind_of
 from lpemu.files.golden import Golden, load
 from lpemu.formats.arrays import codes_of
+from lpemu.judge.check import check
 from lpemu.suites.manifest import read_manifest
 
 app = typer.Typer()
@@ -54,6 +57,11 @@ def _suite_holds(path: Path) -> bool:
 
 
 def _differences(golden: Golden) -> Iterator[str]:
+    if isinstance(kind_of(golden.problem).judging, Separate):
+        # A rounded truth may differ from one CPU to the next, so it is judged and not compared.
+        if (verdict := check(golden.problem, golden.expected)).status == "fail":
+            yield f"DIFFERS: {repr(verdict).splitlines()[0]}"
+        return
     result = emulate(golden.problem, golden.recipe)
     for name, stored in golden.expected.outputs.items():
         fresh = result[name]

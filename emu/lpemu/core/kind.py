@@ -37,6 +37,13 @@ class Predicted(Generic[P, R]):
     statement: Callable[[P, R], Statement]
 
 
+@dataclass(frozen=True)
+class Separate(Generic[P]):
+    """Each output is held to a careful kernel's error on its own. There is no recipe."""
+
+    predictions: Callable[[P, Device], Mapping[str, tuple[Grid, Errors]]]
+
+
 class Comparison(NamedTuple):
     """One output of an exact kind. The arrays have one shape."""
 
@@ -110,7 +117,7 @@ class Cases(Generic[P]):
 class Kind(Generic[P, R]):
     problem: type[P]
     truth: Callable[[P], Result]
-    judging: Predicted[P, R] | Exact[P]
+    judging: Predicted[P, R] | Separate[P] | Exact[P]
     emulation: Emulation[P, R] | None = None
     faults: Callable[[], Sequence[Fault]]
     # The default limits of its Hypothesis strategy.
@@ -137,6 +144,6 @@ class Kind(Generic[P, R]):
     def emulated(self, purpose: str) -> Emulation[P, R]:
         if self.emulation is None:
             raise ValueError(
-                f"{purpose}, but a {self.name} problem has no recipe: its definition gives its bits"
+                f"{purpose}, but a {self.name} problem has no recipe: its definition gives its answer"
             )
         return self.emulation

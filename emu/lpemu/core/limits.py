@@ -30,6 +30,8 @@ class Limits(abc.ABC):
     """A field that lists choices may be given a single one. Formats may be given by name or as records."""
 
     may_be_empty: ClassVar[tuple[str, ...]] = ()
+    # Fields that list formats with their scales, such as mxfp4, and which the subclass checks.
+    schemes: ClassVar[tuple[str, ...]] = ("cache_formats", "weight_formats")
 
     def __post_init__(self) -> None:
         for name, hint in field_types(type(self)).items():
@@ -42,7 +44,7 @@ class Limits(abc.ABC):
                     raise ValueError(f"the limit {name} must list at least one choice")
                 if name.endswith("scales"):
                     value = tuple(CK_SPELLINGS.get(x, x) if isinstance(x, str) else x for x in value)
-                if name.endswith("formats"):
+                if name.endswith("formats") and name not in self.schemes:
                     value = tuple(get_format(item, f"format in {name}").name for item in value)
                 object.__setattr__(self, name, tuple(str(x) if isinstance(x, Format) else x for x in value))
         check_fields(self, "limits")

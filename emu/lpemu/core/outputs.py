@@ -12,6 +12,7 @@ from lpemu.core.result import Result
 from lpemu.formats.arrays import Array, as_array, code_dtype, dtype_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import decode, to_float32
+from lpemu.formats.operands import from_torchao, is_torchao
 from lpemu.formats.packing import packed_size, unpack
 
 
@@ -21,6 +22,7 @@ def named_outputs(problem: Problem, given: Any, **apart: Any) -> dict[str, Any]:
     `apart` are outputs that were given as arguments of their own. None stands for an output that is left out.
     """
     wanted = problem.outputs
+    given = from_torchao(given) if is_torchao(given) else given
     if isinstance(given, Quantized):
         given = given.codes, given.scales
     if isinstance(given, Result):
@@ -59,6 +61,8 @@ def output_values(given: Any, what: str, output: Output) -> Array:
     array = array.reshape(shape)
     if array.dtype == dtype_of(format):
         return to_float32(array)
+    if output.is_whole and array.dtype == np.int32:
+        return array.astype(np.float32)
     if array.dtype.kind in "ui" and array.itemsize == format.code_bytes:
         return decode(array.view(code_dtype(format)), format)
     if array.dtype not in (np.float32, np.float64):

@@ -24,6 +24,7 @@ class Grid:
     group_name: Callable[[int], str] = lambda group: f"matrix {group}"
     # [groups, rows]: where a group holds several sequences, that of each row; −1 for padding, which is not judged.
     sequences: Array | None = None
+    sequence_noun: str = "sequence"
     # Rows, and columns, at which something begins, such as {"a row tile": [64, 128]}. Finest last.
     row_edges: dict[str, list[int]] = field(default_factory=dict)
     column_edges: dict[str, list[int]] = field(default_factory=dict)

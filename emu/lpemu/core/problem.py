@@ -14,6 +14,10 @@ class Output(NamedTuple):
     optional: bool = False
     # Other names that it goes by in users' files.
     aliases: tuple[str, ...] = ()
+    # Whether an int32 array holds its values, and not their codes.
+    is_whole: bool = False
+    # Whether a kernel may give it in 16 bits, and is then judged in that format.
+    may_be_narrower: bool = False
 
     @property
     def format(self) -> Format:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 KINDS = {
     "attention": "lpemu.kinds.attention",
+    "attention-backward": "lpemu.kinds.attention.backward",
     "gemm": "lpemu.kinds.gemm",
     "rope": "lpemu.kinds.rope",
     "quantize": "lpemu.kinds.quantize",

@@ -44,11 +44,12 @@ class Mismatch:
     actual_code: int | None
     expected_code: int
     limit: float
+    output: str = "out"
 
     def __str__(self) -> str:
         code = "no code" if self.actual_code is None else f"0x{self.actual_code:X}"
         return (
-            f"out{list(self.index)} is {self.actual:.7g} ({code}), expected {self.expected:.7g} "
+            f"{self.output}{list(self.index)} is {self.actual:.7g} ({code}), expected {self.expected:.7g} "
             f"(0x{self.expected_code:X}) ± {self.limit:.2g}"
         )
 
@@ -150,10 +151,11 @@ class Verdict:
         if self.shortcuts:
             lines.append(f"  shortcuts {', '.join(self.shortcuts)}")
         lines.append(f"  outputs   {self.differing:,} of {self.elements:,} differ")
+        width = max([11, *(len(finding.name) for finding in self.findings)])
         for finding in self.findings:
             share = f"{finding.used:.2f}×" if finding.used < 1000 else "≫1×"
             lines.append(
-                f"  {'ok  ' if finding.ok else 'FAIL'} {finding.name:<11}{share:>8}  {finding.detail}"
+                f"  {'ok  ' if finding.ok else 'FAIL'} {finding.name:<{width}}{share:>8}  {finding.detail}"
             )
         lines += [f"    {mismatch}" for mismatch in self.mismatches]
         if self.failing > len(self.mismatches):

@@ -15,9 +15,11 @@ from lpemu.files.headerless import read_raw, read_text
 from lpemu.files.outputs import check_order, from_codes, from_text
 from lpemu.files.stored import PathLike, Stored, claimed_shape, regular_file
 from lpemu.formats.arrays import Array, codes_of
-from lpemu.formats.record import FP32, Format, FormatLike, get_format
+from lpemu.formats.packing import unpack
+from lpemu.formats.record import E4M3FN, FP32, Format, FormatLike, get_format
 from lpemu.native.float_mode import ieee_mode
 
+INTEGER_TYPES = ("int8", "uint8")
 _DETAILS = ("format", "shape", "pitch", "tensor")
 _SOURCE = re.compile(r"(?:(\w+)=)?(.+?)((?:,\s*\w+=[^,]*)*)", re.DOTALL)
 _MOST_NAMES_SHOWN = 12
@@ -33,6 +35,8 @@ class Source(NamedTuple):
     shape: tuple[int, ...] | None = None
     pitch: int | None = None
     tensor: str | None = None
+    # "int8" or "uint8", where its bytes are numbers and not codes.
+    integers: str | None = None
 
     def files(self) -> list[Path]:
         """The file, or those in the folder that could hold a tensor."""
@@ -56,6 +60,7 @@ def parse_source(source: PathLike, folder: Path = Path()) -> Source:
                 f"the input {text!r} has {key}={value}; write it like shape=2x4x128x64 or pitch=256"
             )
     shape = [int(size) for size in details["shape"].split("x")] if "shape" in details else None
+    integers = details.pop("format") if details.get("format") in INTEGER_TYPES else None
     return Source(
         folder / os.path.expanduser(match[2]),
         match[1],
@@ -63,6 +68,7 @@ def parse_source(source: PathLike, folder: Path = Path()) -> Source:
         None if shape is None else claimed_shape(shape, f"the input {text!r}"),
         int(details["pitch"]) if "pitch" in details else None,
         details.get("tensor"),
+        integers,
     )
 
 
@@ -131,7 +137,18 @@ def _tensors(source: Source, spellings: Mapping[str, str]) -> Mapping[str, Store
     return tensors
 
 
+def _read_bytes(name: str, stored: Stored | None, source: Source) -> Array:
+    if stored is not None and ((array := stored.read()).itemsize > 1 or array.dtype.kind not in "iu"):
+        raise ValueError(f"{name} holds {array.dtype}, not integers of 8 bits")
+    # Every byte is a code of this format.
+    return _read(name, stored, source._replace(format=E4M3FN, integers=None), None)
+
+
 def _read(name: str, stored: Stored | None, source: Source, usual_format: FormatLike | None) -> Array:
+    if integers := source.integers or (
+        usual_format in INTEGER_TYPES and not source.format and str(usual_format)
+    ):
+        return codes_of(_read_bytes(name, stored, source)).view(integers)
     format = source.format or (None if usual_format is None else get_format(usual_format))
     is_text = stored is None and form_of(source.path) == "text"
     if source.pitch is not None and (stored is not None or is_text):
@@ -152,14 +169,17 @@ def _read(name: str, stored: Stored | None, source: Source, usual_format: Format
     if array.dtype.kind not in "iu":
         relabelled = source.format is not None and array.itemsize == source.format.code_bytes and source.name
         return from_codes(codes_of(array), source.format) if relabelled and source.format else array
+    if format is not None and format.bits == 4 and array.dtype == np.uint8 and array.max(initial=0) > 15:
+        return from_codes(unpack(array, format), format)
     if format is not None and array.itemsize == format.code_bytes:
         return from_codes(codes_of(array), format)
     if array.dtype in (np.uint8, np.int8, np.uint16, np.int16):
         choices = (
             "e4m3fn and e4m3fnuz, which differ by a factor of 2," if array.itemsize == 1 else "fp16 and bf16"
         )
+        example = "e4m3fn, or format=int8 for integers" if array.itemsize == 1 else "bf16"
         raise ValueError(
             f"{name} holds bare {8 * array.itemsize}-bit codes, in which {choices} look alike; "
-            "give their format, as in FILE,format=" + ("e4m3fn" if array.itemsize == 1 else "bf16")
+            f"give their format, as in FILE,format={example}"
         )
     return array

@@ -31,3 +31,10 @@ def given_options(parameters: Mapping[str, Any], *apart: str) -> dict[str, Any]:
 def origin_of(source: str, options: Mapping[str, Any]) -> str:
     spelled = " ".join(f"{flag(name)} {x}" for name, x in options.items())
     return f"{source}, with {spelled}" if spelled else source
+
+
+def listed_numbers(name: str, text: str, kind: type, wanted: str) -> list[Any]:
+    try:
+        return [kind(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{flag(name)} must be {wanted}, not {text!r}") from None

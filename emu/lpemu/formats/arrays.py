@@ -1,6 +1,7 @@
 """Arrays that carry their format in their dtype, and torch tensors as such arrays."""
 
 import functools
+import importlib.util
 import sys
 from typing import Any, TypeAlias
 
@@ -47,10 +48,23 @@ def codes_of(array: Array) -> Array:
     return array.view(f"u{array.dtype.itemsize}")
 
 
+def _is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _from_dlpack(value: Any) -> Any:
+    """numpy's own reader knows neither bf16 nor fp8, and torch's knows both."""
+    if importlib.util.find_spec("torch") is None:
+        return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value, device="cpu")
+    return importlib.import_module("torch").from_dlpack(value)
+
+
 def as_array(value: Any, what: str = "x") -> Array:
     """A numpy array of real numbers in this machine's byte order, copied only where it must be."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray) and not _is_torch(value):
+        value = _from_dlpack(value)
+    if _is_torch(value):
+        torch = sys.modules["torch"]
         tensor = value.detach().cpu().resolve_neg()
         name = str(tensor.dtype).removeprefix("torch.")
         if hasattr(ml_dtypes, name) and tensor.is_floating_point():

@@ -25,7 +25,8 @@ from lpemu.formats.convert import (
     words_for,
 )
 from lpemu.formats.jobs import PeakJob, Source
-from lpemu.formats.record import FP32, Format, FormatLike, Rounding, get_format
+from lpemu.formats.packing import unpack
+from lpemu.formats.record import E2M1, FP32, Format, FormatLike, Rounding, get_format
 from lpemu.native.float_mode import ieee_mode
 from lpemu.native.routine import Routine
 
@@ -44,7 +45,8 @@ class Quantized:
     """Element codes, and one scale code for each `block` elements along `axis`. The last block may be short.
 
     A value is element × scale × `tensor_scale`. Codes are unpacked, and `scales` has the shape of `codes`
-    with `axis` cut to the number of blocks. Formats may be given by name, and `axis` from the end.
+    with `axis` cut to the number of blocks. Formats may be given by name, and `axis` from the end. fp4 codes may be
+    given packed along `axis`, also as [..., blocks, bytes].
     """
 
     codes: Array
@@ -70,8 +72,13 @@ class Quantized:
 
     def __post_init__(self) -> None:
         format, scale_format = get_format(self.format), get_format(self.scale_format, "scale_format")
-        codes, scales = checked_codes(self.codes, format), checked_codes(self.scales, scale_format, "scales")
-        block, axis = whole_number("block", self.block, 1), checked_axis(self.axis, codes, "codes")
+        block, scales = (
+            whole_number("block", self.block, 1),
+            checked_codes(self.scales, scale_format, "scales"),
+        )
+        codes = _unpacked(self.codes, scales.shape, block, self.axis) if format.bits == 4 else self.codes
+        codes = checked_codes(codes, format)
+        axis = checked_axis(self.axis, codes, "codes")
         wanted = _scale_shape(codes.shape, block, axis)
         if scales.shape != wanted:
             raise ValueError(
@@ -147,7 +154,8 @@ def quantize(
 
     `tensor_scale` is a second, float32 level above the block scales. "auto" picks the one that sends the
     largest block to the largest scale. `reciprocal` multiplies by 1/scale in float32, as GPU kernels do,
-    which moves some ties. Without `subnormal_scales` the smallest scale is the smallest normal one.
+    which moves some ties; "nearest" then divides a by the largest value and by `tensor_scale` in two float32 steps.
+    Without `subnormal_scales` the smallest scale is the smallest normal one.
     """
     format, scale_format = get_format(format), get_format(scale_format, "scale_format")
     values = routine_input(as_array(x))
@@ -175,12 +183,16 @@ def quantize(
     outer = _checked_tensor_scale(tensor_scale, format, scale_format)
 
     ideal = _ideal_scales(peaks, format, rule, outer or 1.0)
+    if switch("reciprocal", reciprocal) and rule == "nearest":
+        ideal = (peaks.astype(np.float32) / np.float32(format.max) / np.float32(outer or 1)).astype(
+            np.float64
+        )
     least = (
         scale_format.min_positive if switch("subnormal_scales", subnormal_scales) else scale_format.min_normal
     )
     scales = encode(np.maximum(ideal, least), scale_format, "up" if rule == "rceil" else "nearest_even", True)
     factors = decode(scales, scale_format)
-    if switch("reciprocal", reciprocal):
+    if reciprocal:
         if not fits_float32(source, encoder):
             raise ValueError(
                 "reciprocal=True models a float32 kernel: it takes x of at most 32 bits, "
@@ -199,6 +211,23 @@ def quantize(
     if not all_finite:
         scales[~finite] = encode(math.nan, scale_format)
     return Quantized(codes, scales, format, scale_format, block, axis, outer)
+
+
+def _unpacked(codes: Any, scale_shape: tuple[int, ...], block: int, axis: int) -> Any:
+    """Bytes are pairs if their type says so, or if the scales fit the pairs and they cannot be single codes."""
+    if str(getattr(codes, "dtype", "")).endswith("_x2"):
+        return unpack(codes, E2M1, axis)
+    array = as_array(codes, "codes")
+    if array.dtype != np.uint8:
+        return array
+    if array.shape == (*scale_shape, block // 2) and axis in (-1, len(scale_shape) - 1):
+        return unpack(array.reshape(*scale_shape[:-1], -1), E2M1)
+    axis = checked_axis(axis, array, "codes")
+    doubled = (*array.shape[:axis], 2 * array.shape[axis], *array.shape[axis + 1 :])
+    as_pairs, as_single = (
+        _scale_shape(shape, block, axis) == scale_shape for shape in (doubled, array.shape)
+    )
+    return unpack(array, E2M1, axis) if as_pairs and (not as_single or array.max(initial=0) > 15) else array
 
 
 def _multiplying_is_exact(format: Format, scale_format: Format, rounding: str) -> bool:

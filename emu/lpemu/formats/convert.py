@@ -10,7 +10,18 @@ from lpemu.base.checks import switch, unknown, whole_number
 from lpemu.formats.arrays import Array, as_array, code_dtype, codes_of, dtype_of, format_of
 from lpemu.formats.codec import ROUNDINGS, STOCHASTIC, codec_for
 from lpemu.formats.jobs import EncodeJob, Encoder, LookUpJob, Source, encoder_for
-from lpemu.formats.record import BF16, DTYPE_NAMES, FP16, FP32, Format, FormatLike, Rounding, get_format
+from lpemu.formats.record import (
+    BF16,
+    DTYPE_NAMES,
+    E4M3FN,
+    FP16,
+    FP32,
+    UE4M3,
+    Format,
+    FormatLike,
+    Rounding,
+    get_format,
+)
 from lpemu.native.float_mode import ieee_mode
 from lpemu.native.routine import Routine
 
@@ -88,7 +99,9 @@ def checked_codes(codes: Any, format: Format, what: str = "codes") -> Array:
     """Whole numbers, or an array of the format's own type, as the format's unsigned codes."""
     array, wanted = as_array(codes, what), code_dtype(format)
     if array.dtype != wanted:
-        own_type = format in DTYPE_NAMES and array.dtype == dtype_of(format)
+        # Each ue4m3 code is the e4m3fn code of the same value, and is stored as that.
+        typed = E4M3FN if format == UE4M3 else format
+        own_type = typed in DTYPE_NAMES and array.dtype == dtype_of(typed)
         # torch and C++ often hold codes in the signed type of the same width.
         if own_type or (array.dtype.kind == "i" and array.itemsize == wanted.itemsize):
             array = array.view(wanted)

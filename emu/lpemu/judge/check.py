@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lpemu.base.checks import switch, unknown
-from lpemu.core.kind import Exact
+from lpemu.core.kind import Exact, Separate
 from lpemu.core.outputs import named_outputs
 from lpemu.core.problem import Problem
 from lpemu.core.recipes import RecipeLike
@@ -12,6 +12,7 @@ from lpemu.core.registry import kind_of
 from lpemu.core.verdict import Verdict
 from lpemu.formats.devices import device_of
 from lpemu.judge.exact import exact_verdict
+from lpemu.judge.separate import joined, judges_for
 from lpemu.judge.shortcuts import allowed_shortcuts
 from lpemu.judge.statistical import Judge
 from lpemu.native.float_mode import ieee_mode
@@ -47,6 +48,10 @@ def check(
     if isinstance(kind.judging, Exact):
         _refuse_unused(f"a {kind.name} problem", recipe=recipe, allow=allowed or None)
         return exact_verdict(problem, kind.judging, outputs, exact)
+    if isinstance(kind.judging, Separate):
+        _refuse_unused(f"an {kind.name} problem", recipe=recipe, exact=exact or None)
+        judges = judges_for(problem, kind.judging, outputs)
+        return joined({name: judge.verdict(outputs, allow=allowed) for name, judge in judges.items()})
     return Judge(problem, recipe, device_of(next(iter(outputs.values())))).verdict(outputs, exact, allowed)
 
 

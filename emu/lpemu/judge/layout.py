@@ -37,14 +37,19 @@ class Layout:
         return divmod(int(self.rows[place]), int(self.shape[1]))
 
     def part_name(self, place: int) -> str:
+        return self.grid.group_name(self.group_and_row(place)[0]) + self._sequence_name(place)
+
+    def _sequence_name(self, place: int) -> str:
         group, row = self.group_and_row(place)
         sequences = self.sequences[group]
         is_packed = sequences[sequences >= 0].min() < sequences.max()
-        return self.grid.group_name(group) + (f" of sequence {sequences[row]}" if is_packed else "")
+        return f" of {self.grid.sequence_noun} {sequences[row]}" if is_packed else ""
 
     def finding(self, name: str, test: Test, basis: str = "statistical") -> Finding:
         """The test at its worst place."""
         worst = int(test.used.argmax())
         group, row = self.group_and_row(worst)
         names = {"row": f"row {row} of {self.grid.group_name(group)}", "part": self.part_name(worst)}
+        if sequence := self._sequence_name(worst):
+            names["row"] += f" (position {worst - self.starts[self.parts[worst]]}{sequence})"
         return Finding(name, float(test.used[worst]), test.detail(worst).format(**names), basis)

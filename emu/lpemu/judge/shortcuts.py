@@ -9,6 +9,7 @@ SHORTCUTS = {
     "coarse-accumulator": "sums narrow products in an accumulator of about 13 bits",
     "prescaled-q": "multiplies Q by the scale, and rounds it again",
     "dequantized-kv": "applies K's and V's descales, and rounds them to Q's format",
+    "dequantized-weights": "applies the narrow operand's scales, and rounds it to the other's format",
     "scores-16-bit": "holds the scores in 16 bits",
     "unscaled-p": "rounds P with no scale, or one too small, so that small weights underflow",
     "accumulator-16-bit": "holds its running sum in 16 bits",

@@ -2,15 +2,15 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lpemu.core.compute import emulate
 from lpemu.core.kind import Predicted
 from lpemu.core.outputs import differing, named_outputs, output_values
-from lpemu.core.prediction import Prediction, Statement
-from lpemu.core.problem import Problem, main_output
+from lpemu.core.prediction import Errors, Grid, Prediction, Statement
+from lpemu.core.problem import Output, Problem, main_output
 from lpemu.core.recipes import RecipeLike, recipe_for
 from lpemu.core.registry import kind_of
 from lpemu.core.rounding import round_output
@@ -35,21 +35,37 @@ _MISMATCHES_SHOWN = 4
 _MUST_MATCH = ("measured", "simulator")
 
 
+class Subject(NamedTuple):
+    name: str
+    output: Output
+    grid: Grid
+    errors: Errors
+
+
 class Judge:
     @ieee_mode
-    def __init__(self, problem: Problem, recipe: RecipeLike | None, device: Device | None = None) -> None:
-        judging = kind_of(problem).judging
-        assert isinstance(judging, Predicted)
+    def __init__(
+        self,
+        problem: Problem,
+        recipe: RecipeLike | None,
+        device: Device | None = None,
+        only: Subject | None = None,
+    ) -> None:
+        """It judges the main output and its summary, or `only` another."""
+        judging, self._device = kind_of(problem).judging, device or Device()
         self.problem, self.recipe = problem, None if recipe is None else recipe_for(problem, recipe)
-        self.name, self.summary_name = (*problem.outputs, "")[:2]
-        self.output = main_output(problem)
-        self.format, self.grid = self.output.format, judging.grid(problem, self.recipe)
-        self.layout = Layout(self.grid, self.output.shape)
-        self._device = device or Device()
-        errors = judging.errors(problem, self._device)
+        self.summary_name = ""
+        if only is None:
+            assert isinstance(judging, Predicted)
+            name, self.summary_name = (*problem.outputs, "")[:2]
+            grid, errors = judging.grid(problem, self.recipe), judging.errors(problem, self._device)
+            only = Subject(name, main_output(problem), grid, errors)
+        self.name, self.output, self.grid, errors = only
+        self.format, self.layout = self.output.format, Layout(self.grid, self.output.shape)
         self.plain = self.anchored = Predictor(errors, self.format)
         self.emulation, self.statement = None, Statement("nearest_even")
         if self.recipe is not None:
+            assert isinstance(judging, Predicted)
             self.emulation, self.statement = (
                 emulate(problem, self.recipe),
                 judging.statement(problem, self.recipe),
@@ -307,7 +323,9 @@ class Judge:
             code = codes[0] if np.isnan(pair[0]) or cast(pair[:1], format)[0] == pair[0] else None
             limit = 0.0 if tests is None else tests.element_limit(place, column)
             shown.append(
-                Mismatch(self.grid.locate(*at), float(pair[0]), float(pair[1]), code, codes[1], limit)
+                Mismatch(
+                    self.grid.locate(*at), float(pair[0]), float(pair[1]), code, codes[1], limit, self.name
+                )
             )
         return tuple(shown)
 

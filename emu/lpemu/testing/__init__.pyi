@@ -4,6 +4,10 @@ from lpemu.core.strategies import number_arrays as number_arrays
 from lpemu.core.strategies import numbers as numbers
 from lpemu.core.strategies import tensors as tensors
 from lpemu.kernels.errors import Unsupported as Unsupported
+from lpemu.kinds.attention.backward.strategies import AttentionBackwardLimits as AttentionBackwardLimits
+from lpemu.kinds.attention.backward.strategies import (
+    attention_backward_problems as attention_backward_problems,
+)
 from lpemu.kinds.attention.strategies import AttentionLimits as AttentionLimits
 from lpemu.kinds.attention.strategies import attention_problems as attention_problems
 from lpemu.kinds.attention.strategies import masks as masks

@@ -34,7 +34,7 @@ _IMPORT_SECONDS = 300
 def _on_device(value: Any, device: str) -> Any:
     import torch
 
-    if isinstance(value, Quantized):
+    if isinstance(value, Quantized) or (dataclasses.is_dataclass(value) and hasattr(value, "outputs")):
         return as_torch(value, device)
     if not isinstance(value, np.ndarray):
         return value

@@ -150,8 +150,8 @@ def test_a_pasted_command_line_means_its_flags(pasted):
     [
         ("-p_drop=0.2 -s_knew=-1 -qscale=kvbs", r"-p_drop=0.2 \(dropout\), -s_knew=-1 .*-qscale=kvbs"),
         (
-            "-page_block_size=128 -cache_batch_idx=1 -rotary_dim=16",
-            "-page_block_size.*-cache_batch_idx.*-rotary_dim",
+            "-s_knew=8 -cache_batch_idx=1 -rotary_dim=16",
+            "-s_knew.*-cache_batch_idx.*-rotary_dim",
         ),
         ("-num_splits=0 -seed=0", "-num_splits=0.*-seed=0"),
         ("-hk=2", "did you mean '-h_k'"),

@@ -10,7 +10,7 @@ import numpy as np
 from lpemu.base import progress
 from lpemu.core.compute import emulate
 from lpemu.core.fault import Fault
-from lpemu.core.kind import Exact
+from lpemu.core.kind import Exact, Separate
 from lpemu.core.outputs import named_outputs, output_values
 from lpemu.core.problem import Problem
 from lpemu.core.recipe import Recipe
@@ -27,6 +27,7 @@ from lpemu.judge.faults.catalogue import faults_for
 from lpemu.judge.faults.exact import explain_exact
 from lpemu.judge.faults.explanation import Explanation, Suspect
 from lpemu.judge.faults.output import scaled
+from lpemu.judge.faults.separate import explain_separate
 from lpemu.judge.faults.shape import error_shape, relative_errors
 from lpemu.judge.noise import finite
 from lpemu.judge.shortcuts import SHORTCUTS, allowed_shortcuts
@@ -117,6 +118,10 @@ def explain(
     outputs = named_outputs(problem, out, lse=lse)
     if isinstance(kind.judging, Exact):
         return explain_exact(problem, kind.judging, outputs, check(problem, outputs, recipe, allow=allowed))
+    if isinstance(kind.judging, Separate):
+        if recipe is not None:
+            kind.emulated("a recipe is given")
+        return explain_separate(problem, kind.judging, outputs, allowed)
     judge = Judge(problem, recipe, device_of(next(iter(outputs.values()))))
     verdict, seen = judge.verdict(outputs, allow=allowed), _Observation(judge, outputs)
     errors = relative_errors(seen.values, judge.golden, seen.scales)

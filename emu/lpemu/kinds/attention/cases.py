@@ -13,8 +13,10 @@ from lpemu.files.golden import is_golden, load
 from lpemu.files.inputs import Source, read_inputs
 from lpemu.formats.arrays import dtype_of
 from lpemu.formats.record import get_format
+from lpemu.kinds.attention.caches import paged, quantize_cache
 from lpemu.kinds.attention.ck.flags import parse_ck_flags
 from lpemu.kinds.attention.ck.problem import ck_attention
+from lpemu.kinds.attention.frameworks import varlen_attention
 from lpemu.kinds.attention.generate import (
     SCALINGS,
     quantize_attention,
@@ -27,6 +29,8 @@ from lpemu.kinds.attention.problem import Attention
 from lpemu.kinds.attention.suited import suited_to
 
 _TENSORS = ("q", "k", "v", "q_descale", "k_descale", "v_descale", "sink", "bias", "alibi")
+_VARLEN = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table")
+_CACHE = ("cache_format", "cache_scales", "page_size")
 _BLOCKS = ("q_block", "kv_block")
 _FOR_GENERATED = (
     *(x for x in inspect.signature(random_attention).parameters if x != "recipe"),
@@ -50,24 +54,56 @@ _FOR_INPUTS = (
     ),
     *("layout", "out_layout", "mode", "queries", "keys", "q_padded_lengths", "kv_padded_lengths", *_BLOCKS),
 )
-KEYWORDS = tuple(dict.fromkeys((*_FOR_GENERATED, *_FOR_CK, *_FOR_INPUTS)))
+KEYWORDS = tuple(dict.fromkeys((*_FOR_GENERATED, *_FOR_CK, *_FOR_INPUTS, *_CACHE)))
 
 
-def read_case_inputs(sources: list[Source], options: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+def read_case_inputs(
+    sources: list[Source], options: Mapping[str, Any], recipe: Recipe, also: tuple[str, ...] = ()
+) -> dict[str, Any]:
     """Arguments of `Attention` from files: their tensors or, from a golden file, its whole problem."""
     if len(sources) == 1 and sources[0].name is None and is_golden(sources[0].path):
         problem = load(sources[0].path).problem
         if not isinstance(problem, Attention):
             raise ValueError(f"{sources[0].path} is a golden file for {problem.kind}, not attention")
-        return {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+        return _fields(problem)
     # When quantizing, `format` is what the inputs become, and says nothing of what the files hold.
     format = None if "quantize" in options else _with_flavour(options, recipe).get("format")
-    return read_inputs(sources, _TENSORS, required="qkv", format=dict.fromkeys("qkv", format))
+    tensors = read_inputs(
+        sources, (*_TENSORS, *_VARLEN, *also), required="qkv", format=dict.fromkeys((*"qkv", *also), format)
+    )
+    if tensors.keys().isdisjoint(_VARLEN):
+        return tensors
+    if (starts := tensors.pop("cu_seqlens_q", tensors.pop("cu_seqlens", None))) is None:
+        raise ValueError("the inputs have packed or paged keys, but no cu_seqlens_q")
+    if "bias" in tensors:
+        raise ValueError("the inputs have cu_seqlens and a bias, which no kernel for packed sequences takes")
+    others = {name: tensors.pop(name) for name in also if name in tensors}
+    renamed = {"sinks": tensors.pop("sink", None), "alibi_slopes": tensors.pop("alibi", None)}
+    fields = _fields(varlen_attention(cu_seqlens_q=starts, **tensors, **renamed))
+    # The inputs' format may yet change.
+    return fields | others | {"out_format": None}
+
+
+def _fields(problem: Attention) -> dict[str, Any]:
+    return {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
 
 
 def build(options: Mapping[str, Any], recipe: Recipe) -> tuple[Attention, Recipe]:
+    options = _with_flavour(options, recipe)
+    format, scales, page_size = (options.pop(name, None) for name in _CACHE)
+    if format is None and scales is not None:
+        raise ValueError("cache_scales needs a cache_format")
+    if format is not None and options.keys().isdisjoint(("format", "ck", "inputs")):
+        options["format"] = "bf16"
+    problem, recipe = _with_plain_cache(options, recipe)
+    page_size = problem.page_size if page_size is None and format is not None else page_size
+    problem = problem if format is None else quantize_cache(problem, format, scales or "tensor")
+    return problem if page_size is None else paged(problem, page_size, options.get("seed", 0)), recipe
+
+
+def _with_plain_cache(options: Mapping[str, Any], recipe: Recipe) -> tuple[Attention, Recipe]:
     """From CK's flags (`ck`), from what `read_case_inputs` gave (`inputs`), or else generated."""
-    suited, options = suited_to(recipe), _with_flavour(options, recipe)
+    suited, options = suited_to(recipe), dict(options)
     source = next((name for name in ("ck", "inputs") if name in options), "")
     allowed = {"ck": _FOR_CK, "inputs": _FOR_INPUTS, "": _FOR_GENERATED}[source]
     for name in options:
@@ -95,7 +131,7 @@ def build(options: Mapping[str, Any], recipe: Recipe) -> tuple[Attention, Recipe
 
 def _with_flavour(options: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
     """The format "fp8" is the e4m3 of the recipe's target."""
-    vague = [name for name in ("format", "out_format") if options.get(name) == "fp8"]
+    vague = [name for name in ("format", "out_format", "cache_format") if options.get(name) == "fp8"]
     return dict(options) | dict.fromkeys(vague, suited_to(recipe)["format"])
 
 

@@ -1,5 +1,6 @@
 """`lpemu golden attention`"""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 
 from lpemu.core.recipes import on_target
 from lpemu.files.inputs import parse_source
-from lpemu.files.request import Request, given_options, origin_of
+from lpemu.files.request import Request, given_options, listed_numbers, origin_of
 from lpemu.files.stored import check_destination
 from lpemu.kinds.attention.cases import build, read_case_inputs
 from lpemu.kinds.attention.ck.flags import parse_ck_flags
@@ -66,17 +67,19 @@ def attention(
     softcap: Annotated[float | None, typer.Option(help="Caps the scores with tanh.")] = None,
     q_block: Annotated[int | None, typer.Option(help="Queries per descale. Default: the recipe's.")] = None,
     kv_block: Annotated[int | None, typer.Option(help="Keys per descale. Default: the recipe's.")] = None,
+    cache_format: Annotated[
+        str | None, typer.Option(help="Narrow k and v under a 16-bit q: fp8, int8, mxfp4, nvfp4 and others.")
+    ] = None,
+    cache_scales: Annotated[str | None, typer.Option(help="tensor (the default), head or token.")] = None,
+    page_size: Annotated[
+        int | None, typer.Option(help="Scatter k and v over pages of this many keys.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="For whatever is generated. Default: 0, or CK's.")] = None,
 ) -> Request:
     """Write a golden file from CK's flags (--ck), from your tensors (--inputs), or from generated ones."""
     options = given_options(context.params)
     spelled = {name: x for name, x in options.items() if name != "ck"}
-    for name in options.keys() & {"queries", "keys", "q_padded_lengths", "kv_padded_lengths"}:
-        options[name] = _numbers(name, options[name], int, "whole numbers with commas between")
-    if sink is not None:
-        options["sink"] = (
-            _SWITCHES[sink] if sink in _SWITCHES else _numbers("sink", sink, float, "numbers, or auto")
-        )
+    options = with_numbers(options)
     chosen = on_target(recipe, target)
 
     sources = [parse_source(source) for source in inputs or ()]
@@ -85,15 +88,21 @@ def attention(
         options["inputs"], origin = read_case_inputs(sources, options, chosen), "from files"
     elif ck is not None:
         flags = parse_ck_flags(ck)
-        origin = f"{'filled as CK does' if flags.init else 'generated'}, for CK's flags '{flags}'"
+        is_cks_own = flags.init and not flags.page_block_size
+        origin = f"{'filled as CK does' if is_cks_own else 'generated'}, for CK's flags '{flags}'"
     else:
         origin = "generated"
     return Request(output, *build(options, chosen), origin_of(origin, spelled))
 
 
-def _numbers(name: str, text: str, kind: type, wanted: str) -> Any:
-    try:
-        numbers = [kind(part) for part in text.split(",")]
-    except ValueError:
-        raise ValueError(f"--{name.replace('_', '-')} must be {wanted}, not {text!r}") from None
-    return numbers if len(numbers) > 1 or name.endswith("lengths") else numbers[0]
+def with_numbers(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with their lists read."""
+    options, sink = dict(given), given.get("sink")
+    for name in options.keys() & {"queries", "keys", "q_padded_lengths", "kv_padded_lengths"}:
+        lengths = listed_numbers(name, options[name], int, "whole numbers with commas between")
+        options[name] = lengths if len(lengths) > 1 or name.endswith("lengths") else lengths[0]
+    if sink is not None:
+        options["sink"] = (
+            _SWITCHES[sink] if sink in _SWITCHES else listed_numbers("sink", sink, float, "numbers, or auto")
+        )
+    return options

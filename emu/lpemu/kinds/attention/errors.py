@@ -110,7 +110,7 @@ class AttentionErrors:
 
     def _variance_along(self, band: Band, how: Mapping[str, Any], unit: Tensor) -> Tensor:
         state, format = softmax(self.problem, band, how, self.device), weight_format(self.problem, how)
-        terms = _weight_errors(self.problem, state, how)[0] * (unit @ _finite(state.v).T)
+        terms = weight_errors(self.problem, state, how)[0] * (unit @ _finite(state.v).T)
         waves = [_sums(terms * wave) ** 2 for wave in _waves(state.logits - state.lse, format)]
         return library_of(unit).maximum(_sums(terms**2), sum(waves) / len(waves))
 
@@ -146,7 +146,7 @@ def _finite(x: Tensor) -> Tensor:
     return x if xp.isfinite(x.sum()) else xp.nan_to_num(x, nan=0, posinf=0, neginf=0)
 
 
-def _weight_errors(
+def weight_errors(
     problem: Attention, state: Softmax, how: Mapping[str, Any]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The RMS of each δⱼ; and for each row the RMS error of a logit, and the weight that may underflow."""
@@ -194,7 +194,7 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     xp, format = library_of(state.lse), weight_format(problem, how)
     w, v = _finite(state.weights), _finite(state.v)
     o, running = product_and_running(w, v)
-    errors, logit_error, lost = _weight_errors(problem, state, how)
+    errors, logit_error, lost = weight_errors(problem, state, how)
     squares = errors**2
     relative = xp.sqrt((constants.ROUNDING_RMS * format.epsilon) ** 2 + logit_error**2)
 

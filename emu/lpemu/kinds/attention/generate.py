@@ -171,10 +171,10 @@ def quantize_attention(
     draws_sink = options.get("sink") is True
     if isinstance(options.get("sink"), bool):
         options["sink"] = None
-    real = Attention(as_array(q, "q"), as_array(k, "k"), as_array(v, "v"), **options)
+    real = Attention(as_array(q, "q"), as_array(k, "k"), as_array(v, "v"), **options).gathered
     if draws_sink:
         real = dataclasses.replace(real, sink=sensitive_sink(0, real))
-    values = {name: _live_values(real, name) for name in "qkv"}
+    values = {name: live_values(real, name) for name in "qkv"}
     made: dict[str, Any] = {"out_format": options.get("out_format")}
     if kind in ("tensor", "head", "block"):
         for name in "qkv":
@@ -314,7 +314,7 @@ def _places(problem: Attention, name: str) -> list[tuple[int, slice, slice]]:
     ]
 
 
-def _live_values(problem: Attention, name: str) -> Array:
+def live_values(problem: Attention, name: str) -> Array:
     """A float64 copy with its heads first, and zeros for its padding."""
     given = problem.codes["qkv".index(name)]
     values = np.zeros(given.shape)

@@ -12,7 +12,8 @@ def attention_grid(problem: Attention, recipe: ResolvedAttention | None) -> Grid
 
     def locate(group: int, row: int, column: int) -> tuple[int, ...]:
         batch, head = divmod(group, heads)
-        return (batch, head, row, column) if problem.out_layout == "bhsd" else (batch, row, head, column)
+        index = (batch, head, row, column) if problem.out_layout == "bhsd" else (batch, row, head, column)
+        return index[problem.out_layout == "thd" :]
 
     return Grid(
         arrange=lambda out: heads_first(out, problem.out_layout).reshape(-1, extent, problem.v_dim),

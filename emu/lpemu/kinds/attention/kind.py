@@ -89,7 +89,13 @@ def _criteria() -> Mapping[str, Callable[[Attention, Mapping[str, Any]], Verdict
 
 def _row_axis(problem: Attention, name: str, rank: int) -> int:
     layout = problem.out_layout if name == "out" else problem.layout
-    return layout.index("s") if rank == 4 and name != "bias" else rank - 2
+    return (
+        0
+        if (layout, name) == ("thd", "out")
+        else layout.index("s")
+        if rank == 4 and name != "bias"
+        else rank - 2
+    )
 
 
 KIND = Kind(

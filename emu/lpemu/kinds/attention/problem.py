@@ -1,20 +1,37 @@
 """The attention problem: softmax(scale·Q·Kᵀ + bias, with a mask and a sink)·V."""
 
+import copy
 import functools
 import math
-import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from lpemu.base.checks import unknown, whole_number
+from lpemu.base.checks import whole_number
 from lpemu.core.problem import Output
-from lpemu.formats.arrays import Array, as_array, format_of
+from lpemu.formats.arrays import Array, as_array
 from lpemu.formats.blocks import Quantized
+from lpemu.formats.operands import (
+    element_format,
+    is_integer,
+    is_wide,
+    type_name,
+    wide_format,
+    widened,
+)
 from lpemu.formats.record import BF16, FP32, Format, FormatLike, get_format
-from lpemu.kinds.attention.alibi import alibi_slopes
+from lpemu.kinds.attention.arguments import (
+    broadcasts,
+    cache_and_descale,
+    logit_terms,
+    one_of,
+    own_tensor,
+    positive_or_none,
+    slopes_for,
+)
 from lpemu.kinds.attention.mask import Mask, parse_mask
+from lpemu.kinds.attention.pages import checked_pages
 from lpemu.kinds.attention.sequences import Sequence, as_lengths, batch_spans, group_spans
 from lpemu.native.float_mode import ieee_mode
 
@@ -42,7 +59,12 @@ class Attention:
     In batch mode, `q_lengths` and `kv_lengths` shorten the entries. In group mode the batch axis has
     extent 1, and sequences of those lengths lie end to end, each in a slot of its padded length. Masks,
     ALiBi and descale blocks restart in each sequence, and the columns of `bias` count from its first key.
-    Rows of padding come out as zeros with an LSE of −Inf, and checks ignore them.
+    Rows of padding come out as zeros with an LSE of −Inf, and checks ignore them. `out_layout="thd"` leaves the
+    batch axis of extent 1 out.
+
+    With a `block_table` [sequences, pages], k and v are pools whose first axis counts pages, and `kv_lengths` is
+    needed. Descales per block then lie in the pools' order. Any operand may be int8, and under a q of 16 bits or
+    more, k and v may be narrower or have block scales.
 
     The problem keeps copies of its tensors, so a kernel may overwrite those that it was made from.
     """
@@ -71,6 +93,7 @@ class Attention:
     kv_lengths: tuple[int, ...] | None
     q_padded_lengths: tuple[int, ...] | None
     kv_padded_lengths: tuple[int, ...] | None
+    block_table: Array | None
 
     @ieee_mode
     def __init__(
@@ -98,25 +121,35 @@ class Attention:
         kv_lengths: Any = None,
         q_padded_lengths: Any = None,
         kv_padded_lengths: Any = None,
+        block_table: Any = None,
     ) -> None:
         assign = vars(self).update
+        q, (k, k_descale), (v, v_descale) = (
+            own_tensor("q", q),
+            cache_and_descale("k", k, k_descale),
+            cache_and_descale("v", v, v_descale),
+        )
         assign(
-            q=_tensor("q", q),
-            k=_tensor("k", k),
-            v=_tensor("v", v),
-            scale=_positive("scale", scale),
-            softcap=_positive("softcap", softcap),
+            q=q,
+            k=k,
+            v=v,
+            block_table=None,
+            scale=positive_or_none("scale", scale),
+            softcap=positive_or_none("softcap", softcap),
             mask=parse_mask(mask),
             q_block=whole_number("q_block", q_block, 1),
             kv_block=whole_number("kv_block", kv_block, 1),
-            layout=_one_of("layout", layout, LAYOUTS),
-            out_layout=_one_of("out_layout", out_layout or layout, LAYOUTS),
-            mode=_one_of("mode", mode, ("batch", "group")),
+            layout=one_of("layout", layout, LAYOUTS),
+            out_layout=one_of("out_layout", out_layout or layout, (*LAYOUTS, "thd")),
+            mode=one_of("mode", mode, ("batch", "group")),
             q_lengths=as_lengths("q_lengths", q_lengths),
             kv_lengths=as_lengths("kv_lengths", kv_lengths),
             q_padded_lengths=as_lengths("q_padded_lengths", q_padded_lengths),
             kv_padded_lengths=as_lengths("kv_padded_lengths", kv_padded_lengths),
         )
+        as_given: dict[str, Any] = {}
+        if block_table is not None:
+            as_given, (k_descale, v_descale) = self._gather(block_table, k_descale, v_descale)
         self._check_shapes()
         count = len(self.sequences)
         assign(
@@ -124,21 +157,65 @@ class Attention:
             q_descale=self._descale("q", q_descale),
             k_descale=self._descale("k", k_descale),
             v_descale=self._descale("v", v_descale),
-            sink=_logits("sink", sink, (self.heads,), "[heads]"),
-            bias=_logits("bias", bias, (*self.lse_shape, self.key_columns), "[batch, heads, queries, keys]"),
-            alibi=_logits("alibi", _slopes(alibi, self.heads), (count, self.heads), "[batch, heads]"),
+            sink=logit_terms("sink", sink, (self.heads,), "[heads]"),
+            bias=logit_terms(
+                "bias", bias, (*self.lse_shape, self.key_columns), "[batch, heads, queries, keys]"
+            ),
+            alibi=logit_terms("alibi", slopes_for(alibi, self.heads), (count, self.heads), "[batch, heads]"),
         )
         if self.bias is not None and self.alibi is not None:
             raise ValueError("bias and alibi are both given; a kernel applies one or the other")
         self._check_block_scales()
+        if as_given:
+            assign(gathered=copy.copy(self), **as_given)
+
+    def _gather(self, table: Any, *descales: Any) -> tuple[dict[str, Any], list[Any]]:
+        """Makes this the gathered problem. Gives the fields of the paged one, and the gathered descales."""
+        if self.kv_padded_lengths is not None:
+            raise ValueError("kv_padded_lengths is given, but a block_table places the keys")
+        pools, is_packed = {"k": self.k, "v": self.v}, self.mode == "group"
+        pages = checked_pages(table, pools, self.layout, self.kv_lengths, is_packed)
+        whole_number("the number of keys", (sum if is_packed else max)(pages.lengths), 0, LONGEST_SEQUENCE)
+        as_given, gathered = {**pools, "block_table": pages.table, "kv_padded_lengths": None}, []
+        shape = self.k.shape[0], self.k.shape[self.layout.index("h")]
+        for what, given in zip(("k_descale", "v_descale"), descales, strict=True):
+            descale = None if given is None else as_array(given, what).astype(np.float32)
+            as_given |= {what: descale} if descale is not None and descale.ndim == 3 else {}
+            gathered.append(pages.gathered_descale(what, descale, shape, self.kv_block))
+        vars(self).update({name: pages.gathered(pool, self.layout) for name, pool in pools.items()})
+        if is_packed and not any(pages.lengths):
+            # A tensor has no empty axis.
+            vars(self).update(kv_padded_lengths=(1, *pages.lengths[1:]))
+        return as_given, gathered
+
+    @property
+    def gathered(self) -> "Attention":
+        """The same problem without pages."""
+        twin: Attention = vars(self).get("gathered", self)
+        return twin
+
+    @property
+    def widened(self) -> "Attention":
+        """The gathered problem, with its operands as a kernel hands them to a matrix unit for floats."""
+        return self._widened or self.gathered
+
+    @functools.cached_property
+    def _widened(self) -> "Attention | None":
+        problem, (q, k, v) = self.gathered, self.inputs
+        format, fields = wide_format(q, k, v), dict[str, Any]()
+        has_narrow_cache = is_wide(q) and (not is_wide(k) or is_integer(v) or isinstance(v, Quantized))
+        for name, x in zip("qkv", self.inputs, strict=True):
+            if is_integer(x) or (has_narrow_cache and not is_wide(x)):
+                fields[name] = widened(x, format)
+        if has_narrow_cache and problem.v_descale is not None and problem.v_descale.ndim == 3:
+            fields |= {"v": widened(v, format, problem.descales_of("v")), "v_descale": None}
+        return replace(problem, **fields) if fields else None
 
     def __repr__(self) -> str:
         return f"Attention({self.describe()})"
 
     def describe(self) -> str:
-        types = dict.fromkeys(
-            str(x.format if isinstance(x, Quantized) else _type_name(x)) for x in self.inputs
-        )
+        types = dict.fromkeys(map(type_name, self.inputs))
         q_lengths = dict.fromkeys(str(sequence.queries.length) for sequence in self.sequences[:4])
         kv_lengths = dict.fromkeys(str(sequence.keys.length) for sequence in self.sequences[:4])
         parts = [
@@ -151,12 +228,18 @@ class Attention:
             f"mask {self.mask or 'none'}",
             *(name for name in ("sink", "bias", "alibi", "softcap") if getattr(self, name) is not None),
             *([f"{self.layout} to {self.out_layout}"] if "bshd" in (self.layout, self.out_layout) else []),
+            *([f"pages of {self.page_size}"] if self.page_size else []),
         ]
         return ", ".join(parts)
 
     @property
     def inputs(self) -> tuple[Array | Quantized, ...]:
-        return self.q, self.k, self.v
+        """q, and k and v without pages."""
+        return self.q, self.gathered.k, self.gathered.v
+
+    @property
+    def page_size(self) -> int | None:
+        return None if self.block_table is None else self.k.shape[self.layout.index("s")]
 
     @functools.cached_property
     def codes(self) -> tuple[Array, ...]:
@@ -169,7 +252,7 @@ class Attention:
     def formats(self) -> tuple[Format, ...]:
         """The formats of q, k and v. float64 inputs have a truth, but no format."""
         named = zip("qkv", self.inputs, strict=True)
-        return tuple(x.format if isinstance(x, Quantized) else format_of(x, name) for name, x in named)
+        return tuple(element_format(x, name, *self.inputs) for name, x in named)
 
     @property
     def heads(self) -> int:
@@ -205,12 +288,7 @@ class Attention:
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        batch, heads, rows = self.lse_shape
-        return (
-            (batch, heads, rows, self.v_dim)
-            if self.out_layout == "bhsd"
-            else (batch, rows, heads, self.v_dim)
-        )
+        return heads_first(np.broadcast_to(0, (*self.lse_shape, self.v_dim)), self.out_layout).shape
 
     @property
     def softmax_scale(self) -> float:
@@ -253,7 +331,7 @@ class Attention:
 
     def descale_along(self, name: str, index: int) -> Array:
         """The descale of each position of sequence `index` in "q", "k" or "v", as [heads, length]."""
-        descale, sequence = getattr(self, f"{name}_descale"), self.sequences[index]
+        descale, sequence = getattr(self.gathered, f"{name}_descale"), self.sequences[index]
         span, block = (sequence.queries, self.q_block) if name == "q" else (sequence.keys, self.kv_block)
         along = np.empty((self.heads if name == "q" else self.kv_heads, span.length), np.float32)
         if descale is None or descale.ndim == 0:
@@ -264,6 +342,13 @@ class Attention:
             along[...] = descale[sequence.batch][:, span.first_block + np.arange(span.length) // block]
         return along
 
+    def descales_of(self, name: str) -> Array:
+        """The descale of each position of "q", "k" or "v", to multiply the gathered tensor by."""
+        descales = np.ones((*self.codes["qkv".index(name)].shape[:3], 1), np.float32)
+        for index, (batch, queries, keys) in enumerate(self.sequences):
+            descales[batch, :, (queries if name == "q" else keys).slice, 0] = self.descale_along(name, index)
+        return heads_first(descales, self.layout)
+
     def _check_shapes(self) -> None:
         q, k, v = (codes.shape for codes in self.codes)
         given = (
@@ -271,6 +356,8 @@ class Attention:
         )
         if not q[0] == k[0] == v[0]:
             raise ValueError(f"{given}; their batch sizes must be equal")
+        if self.out_layout == "thd" and q[0] != 1:
+            raise ValueError(f"{given}; out_layout='thd' has no batch axis, so it needs one of extent 1")
         if k[1:3] != v[1:3]:
             raise ValueError(f"{given}; k and v must have the same heads and length")
         if q[3] != k[3]:
@@ -282,8 +369,8 @@ class Attention:
 
     def _out_format(self, given: FormatLike | None) -> Format:
         if given is None:
-            q = self.codes[0]
-            return BF16 if q.itemsize == 1 else FP32 if q.itemsize > 2 else self.formats[0]
+            first = self.inputs[2 if is_integer(self.q) else 0]
+            return wide_format(first) if is_wide(first) else BF16
         format = get_format(given, "out_format")
         if not (format.signed and format.subnormals):
             raise ValueError(
@@ -304,7 +391,7 @@ class Attention:
         if descale.ndim <= 1 and descale.size == 1:
             return descale.reshape(())
         shape = per_block if descale.ndim == 3 else per_head
-        if not _broadcasts(descale.shape, shape) or descale.shape[2:] != shape[2:]:
+        if not broadcasts(descale.shape, shape) or descale.shape[2:] != shape[2:]:
             block = f"q_block={self.q_block}" if name == "q" else f"kv_block={self.kv_block}"
             raise ValueError(
                 f"{what} has shape {descale.shape}; give a scalar, {per_head} per head, or {per_block} with {block}"
@@ -312,7 +399,12 @@ class Attention:
         return descale if descale.shape == shape else np.broadcast_to(descale, shape).copy()
 
     def _check_block_scales(self) -> None:
-        if not any(isinstance(x, Quantized) for x in self.inputs):
+        for name, x in zip("kv", self.inputs[1:], strict=True):
+            if isinstance(x, Quantized) and x.axis not in (3, self.layout.index("s")):
+                raise ValueError(
+                    f"{name} is scaled along axis {x.axis}; its blocks must run along dim or the keys"
+                )
+        if is_wide(self.q) or not any(isinstance(x, Quantized) for x in self.inputs):
             return
         axes = (3, 3, self.layout.index("s"))
         for name, x, axis in zip("qkv", self.inputs, axes, strict=True):
@@ -330,72 +422,6 @@ class Attention:
 
 def heads_first(tensor: Array, layout: str) -> Array:
     """A view as [batch, heads, length, dim]. Applied to such an array, it gives the layout back."""
+    if layout == "thd":
+        return tensor.swapaxes(0, 1)[None] if tensor.ndim == 3 else tensor[0].swapaxes(0, 1)
     return tensor if layout == "bhsd" else tensor.swapaxes(1, 2)
-
-
-def _type_name(array: Array) -> str:
-    return "float64" if array.dtype == np.float64 else format_of(array).name
-
-
-def _tensor(what: str, given: Any) -> Array | Quantized:
-    tensor = (given if isinstance(given, Quantized) else as_array(given, what)).copy()
-    if len(tensor.shape) != 4 or 0 in tensor.shape:
-        raise ValueError(
-            f"{what} has shape {tensor.shape}; it must be [batch, heads, length, dim], none of them 0"
-        )
-    if (
-        not isinstance(tensor, Quantized)
-        and tensor.dtype != np.float64
-        and not format_of(tensor, what).signed
-    ):
-        raise TypeError(f"{what} has the scale format {format_of(tensor)}; give it fp8, fp16, bf16 or fp32")
-    return tensor
-
-
-def _one_of(what: str, value: str, choices: tuple[str, ...]) -> str:
-    if value not in choices:
-        raise unknown(what, value, choices)
-    return value
-
-
-def _positive(what: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"{what} must be None or a number, not {value!r}")
-    if not 2.0**-126 <= float(value) < 2.0**127:
-        raise ValueError(f"{what} must be None or a positive number within float32's range, not {value!r}")
-    return float(value)
-
-
-def _slopes(alibi: Any, heads: int) -> Any:
-    return alibi_slopes(heads) if alibi is True else None if alibi is False else alibi
-
-
-def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return len(given) <= len(shape) and all(
-        a in (1, b) for a, b in zip(given[::-1], shape[::-1], strict=False)
-    )
-
-
-def _logits(what: str, given: Any, shape: tuple[int, ...], axes: str) -> Array | None:
-    """float32 terms of the logits. A bias keeps axes of extent 1, so that it costs no more than was given."""
-    if given is None:
-        return None
-    array = as_array(given, what)
-    if array.dtype == bool:
-        raise TypeError(f"{what} holds booleans; give logits as numbers, with -inf for no weight")
-    if len(shape) == 4 and array.dtype.kind in "iu" and array.ndim and np.isin(array, (0, 1)).all():
-        raise TypeError(
-            f"{what} holds the integers 0 and 1, as a mask does, but it is added to the logits; "
-            "give a mask as floats with 0 for a key that is seen and -inf for one that is not"
-        )
-    if not _broadcasts(array.shape, shape):
-        raise ValueError(f"{what} has shape {array.shape}, which does not broadcast to {axes} = {shape}")
-    array = array.reshape((1,) * (len(shape) - array.ndim) + array.shape)
-    if len(shape) == 4:
-        array = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    terms = np.array(array if len(shape) == 4 else np.broadcast_to(array, shape), np.float32, order="C")
-    if terms.size and not terms.max() < np.inf:
-        raise ValueError(f"{what} holds {terms.max()}; its values must be finite or -inf")
-    return terms

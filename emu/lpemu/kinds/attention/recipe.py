@@ -172,6 +172,7 @@ class AttentionRecipe(Recipe):
         return {}
 
     def facts(self, problem: Attention) -> dict[str, Any]:
+        problem = problem.widened
         is_square = all(sequence.queries.length == sequence.keys.length for sequence in problem.sequences)
         return {
             "format": problem.formats[0].name,

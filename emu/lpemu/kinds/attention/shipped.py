@@ -106,6 +106,8 @@ class AttentionKernel(ShippedKernel):
     def _check(self, problem: Attention) -> None:
         if problem.descales == "mx" or problem.softcap is not None:
             raise Unsupported(f"{self} has no MX inputs and no soft cap")
+        if problem.page_size or problem.out_layout == "thd":
+            raise Unsupported(f"{self} has no pages, and its output has a batch axis")
         if set(problem.formats) != {self.arch.e4m3}:
             raise Unsupported(f"{self} takes q, k and v in {self.arch.e4m3}, not {problem.describe()}")
         if max(problem.dim, problem.v_dim) > MOST_DIM:

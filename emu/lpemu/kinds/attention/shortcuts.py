@@ -10,6 +10,7 @@ import numpy as np
 from lpemu.core.prediction import Form, Statement
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded, step
+from lpemu.formats.operands import is_integer
 from lpemu.formats.record import BF16, FP16, FP32, TF32, Format
 from lpemu.judge import constants
 from lpemu.judge.sums import coarse_error, coarse_forms, coarse_statement, sixteen_bit_formats
@@ -66,14 +67,15 @@ def formats_of(problem: Attention) -> tuple[Format, Format, Format]:
 def weight_format(problem: Attention, forms: Mapping[str, Any]) -> Format:
     """P is an operand of the second product. A V that is narrower than Q is widened for it."""
     q, _, v = formats_of(problem)
-    format: Format = forms[STATED_P].format if STATED_P in forms else q if q.bits > v.bits else v
+    widens = q.bits > v.bits and not is_integer(problem.q)
+    format: Format = forms[STATED_P].format if STATED_P in forms else q if widens else v
     return TF32 if format == FP32 and "tf32" in forms else format
 
 
 def forms_for(problem: Attention) -> Iterator[Form]:
     (q, k, v), p = formats_of(problem), weight_format(problem, {})
     halves = sixteen_bit_formats(q, problem.out_format)
-    if q != FP32:
+    if q != FP32 and not is_integer(problem.q):
         for factor in (problem.softmax_scale, problem.softmax_scale * LOG2_E):
             if math.frexp(factor)[0] != 0.5:
                 yield from (Form("prescaled-q", Prescale(factor, held_in)) for held_in in {FP32: 0, q: 0})

@@ -57,7 +57,7 @@ def sample(problem: Attention, outputs: Mapping[str, Array], wanted: Array, wide
     first, group = max(end - room, 0), problem.heads // problem.kv_heads
     kv_heads = min(room // (end - first) // group, problem.kv_heads) if wide else 0
     heads = slice(0, kv_heads * group) if kv_heads else slice(head, head + 1)
-    part = _heads_of(problem, batch, heads)
+    part = _heads_of(problem.widened, batch, heads)
     live = by_row(problem, judged(problem))[batch, heads, first:end, 0]
 
     def choose_rows(start: int, count: int) -> range:

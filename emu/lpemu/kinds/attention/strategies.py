@@ -1,5 +1,6 @@
 """Hypothesis strategies for masks and whole attention problems."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +13,11 @@ from lpemu.base.checks import unknown
 from lpemu.core.limits import Limits
 from lpemu.core.strategies import FILLS, filled, generators, lengths, weighted
 from lpemu.formats.arrays import Array
+from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import cast, to_float32
+from lpemu.formats.narrowing import BLOCK_SCHEMES, checked_scheme
 from lpemu.formats.record import Format, get_format
+from lpemu.kinds.attention.caches import CACHE_FORMATS, paged, quantize_cache
 from lpemu.kinds.attention.mask import Mask
 from lpemu.kinds.attention.problem import Attention, heads_first
 
@@ -28,13 +32,15 @@ _TEMPERATURES = ((1.0, 5), (3.0, 2), (0.25, 1), (40.0, 1))
 class AttentionLimits(Limits):
     """What a kernel supports. The defaults are what nearly every fp8 flash attention does."""
 
-    may_be_empty = ("v_dims",)
+    may_be_empty = ("v_dims", "page_sizes", "cache_formats")
 
     formats: tuple[str, ...] = ("e4m3fn",)
     out_formats: tuple[str, ...] = ("bf16",)
     dims: tuple[int, ...] = (64, 128)
     # V's dim is q's, or any of these.
     v_dims: tuple[int, ...] = ()
+    # As in MLA: V is the first columns of K, and its dim is always one of `v_dims`.
+    v_in_k: bool = False
     max_batch: int = 2
     max_heads: int = 4
     gqa: bool = True
@@ -52,8 +58,12 @@ class AttentionLimits(Limits):
     alibi: bool = False
     softcap: bool = False
     scale: bool = False
-    # "ragged" is batch mode with q_lengths and kv_lengths.
-    modes: tuple[Literal["batch", "ragged", "group"], ...] = ("batch",)
+    # "ragged" is batch mode with q_lengths and kv_lengths. "packed" is group mode with no padded slots.
+    modes: tuple[Literal["batch", "ragged", "group", "packed"], ...] = ("batch",)
+    # With any of these, every problem has scattered pages, or a narrow cache as from `quantize_cache`.
+    page_sizes: tuple[int, ...] = ()
+    cache_formats: tuple[str, ...] = ()
+    cache_scales: tuple[Literal["tensor", "head", "token"], ...] = ("tensor",)
     layouts: tuple[Literal["bhsd", "bshd"], ...] = ("bhsd",)
     # The kernel's tiles, at whose edges lengths and windows are aimed.
     row_tile: int = 64
@@ -62,6 +72,20 @@ class AttentionLimits(Limits):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_multiple("length_multiple", "max_queries", "max_keys")
+        for name in self.cache_formats:
+            checked_scheme("format in cache_formats", name, CACHE_FORMATS)
+        if self.cache_formats and min(get_format(name).bits for name in self.formats) < 16:
+            raise ValueError(
+                "with cache_formats, formats is Q's and must have 16 bits or more, as in formats=bf16"
+            )
+        if self.v_in_k and not (self.v_dims and max(self.v_dims) <= min(self.dims)):
+            raise ValueError("v_in_k needs v_dims, none of them above a dim, as in dims=576, v_dims=512")
+        if "block" in self.descales and any(
+            size % block for size in self.page_sizes for block in self.kv_blocks
+        ):
+            raise ValueError(
+                "with descales per block, each of page_sizes must be a multiple of each of kv_blocks"
+            )
 
     def problems(self) -> st.SearchStrategy[Attention]:
         return _problems(self)
@@ -114,11 +138,31 @@ def _heads(draw: st.DrawFn, limits: AttentionLimits) -> tuple[int, int]:
     return kv_heads * draw(st.integers(least, limits.max_heads // kv_heads if limits.gqa else 1)), kv_heads
 
 
+def _at_an_edge(draw: st.DrawFn, limits: AttentionLimits, mask: Mask | None, queries: int, keys: int) -> Mask:
+    """A window whose first key, for the first row of a row tile, is the last or the first of a key tile."""
+    mask = (
+        mask
+        if mask and mask.left >= 0
+        else Mask(limits.anchors[0], 0, prefix=int("window" not in limits.masks))
+    )
+    own = mask.offset(queries, keys) + limits.row_tile * draw(
+        st.integers(0, (queries - 1) // limits.row_tile)
+    )
+    edge = limits.key_tile * draw(st.integers(1, max(own // limits.key_tile, 1))) - draw(
+        weighted((1, 2), (0, 1))
+    )
+    return dataclasses.replace(mask, left=max(own - edge, 0))
+
+
 def _geometry(draw: st.DrawFn, limits: AttentionLimits, aim: str) -> tuple[int, int, Mask | None]:
     queries = _length(draw, limits, limits.max_queries, limits.row_tile)
     keys = _length(draw, limits, limits.max_keys, limits.key_tile)
+    if aim == "window edge":
+        keys = min(keys + limits.key_tile * limits.length_multiple, limits.max_keys)
+        keys -= keys % limits.length_multiple
     if aim != "prefix phase":
-        return queries, keys, draw(masks(keys, limits.masks, limits.anchors, limits.key_tile))
+        mask = draw(masks(keys, limits.masks, limits.anchors, limits.key_tile))
+        return queries, keys, _at_an_edge(draw, limits, mask, queries, keys) if aim == "window edge" else mask
     # At least one whole tile must lie between the prefix and the window.
     anchor = draw(weighted(*((anchor, 4 if anchor == "bottom_right" else 1) for anchor in limits.anchors)))
     left, prefix = (
@@ -150,8 +194,9 @@ def _sequences(
     mode = draw(weighted(*((mode, 3 if mode == "batch" else 1) for mode in limits.modes)))
     if mode == "batch":
         return (count, queries, keys), {}
-    fields: dict[str, Any] = {"mode": "group" if mode == "group" else "batch"}
     extents, padded = [], mode == "group" and draw(st.booleans())
+    mode = "batch" if mode == "ragged" else "group"
+    fields: dict[str, Any] = {"mode": mode}
     for name, longest in (("q", queries), ("kv", keys)):
         shorter = lengths(longest, (_GROUP,), limits.length_multiple)
         fields[f"{name}_lengths"] = slots = [*(draw(shorter) for _ in range(count - 1)), longest]
@@ -208,14 +253,19 @@ def _bias(draw: st.DrawFn, rng: np.random.Generator, shape: tuple[int, ...]) -> 
 def _problems(draw: st.DrawFn, limits: AttentionLimits) -> Attention:
     # Some faults need several features at once, which independent choices would seldom bring together.
     aims = [("anything", 4), ("prefix phase", 3 * ("prefix" in limits.masks)), ("sinks", 3 * limits.sink)]
-    aim = draw(weighted(*aims))
+    aim = draw(weighted(*aims, ("window edge", 1 * bool({"window", "prefix"} & {*limits.masks}))))
     finest = max(limits.descales, key=("none", "tensor", "head", "block").index)
     descales = draw(
         weighted(*((kind, 1) for kind in limits.descales), (finest, 0 if aim == "anything" else 12))
     )
+    descales = "none" if limits.cache_formats else descales
     format = get_format(draw(st.sampled_from(limits.formats)))
     dim = draw(st.sampled_from(limits.dims))
-    v_dim = draw(st.sampled_from(limits.v_dims)) if _sometimes(draw, bool(limits.v_dims)) else dim
+    v_dim = (
+        draw(st.sampled_from(limits.v_dims))
+        if limits.v_in_k or _sometimes(draw, bool(limits.v_dims))
+        else dim
+    )
     (heads, kv_heads), count = _heads(draw, limits), draw(st.integers(1, limits.max_batch))
     queries, keys, mask = _geometry(draw, limits, aim)
     (batch, rows, columns), fields = _sequences(draw, limits, count, queries, keys)
@@ -255,7 +305,26 @@ def _problems(draw: st.DrawFn, limits: AttentionLimits) -> Attention:
     if _sometimes(draw, limits.scale):
         fields["scale"] = rng.uniform(0.5, 2) / math.sqrt(dim)
     out_format = draw(st.sampled_from(limits.out_formats))
-    return Attention(**fields, mask=mask, layout=layout, out_layout=out_layout, out_format=out_format)
+    problem = Attention(**fields, mask=mask, layout=layout, out_layout=out_layout, out_format=out_format)
+    return _with_cache(draw, limits, problem, int(rng.integers(1 << 32)))
+
+
+def _with_cache(draw: st.DrawFn, limits: AttentionLimits, problem: Attention, seed: int) -> Attention:
+    if limits.cache_formats:
+        format = draw(st.sampled_from(limits.cache_formats))
+        scales = "tensor" if format in BLOCK_SCHEMES else draw(st.sampled_from(limits.cache_scales))
+        problem = quantize_cache(problem, format, scales)
+    if limits.v_in_k:
+        problem = dataclasses.replace(
+            problem, v=_first_columns(problem.k, problem.v_dim), v_descale=problem.k_descale
+        )
+    return paged(problem, draw(st.sampled_from(limits.page_sizes)), seed) if limits.page_sizes else problem
+
+
+def _first_columns(k: Array | Quantized, count: int) -> Array | Quantized:
+    if not isinstance(k, Quantized):
+        return k[..., :count]
+    return dataclasses.replace(k, codes=k.codes[..., :count], scales=k.scales[..., : -(-count // k.block)])
 
 
 def attention_problems(limits: AttentionLimits | None = None, **changes: Any) -> st.SearchStrategy[Attention]:

@@ -38,6 +38,8 @@ class Band(NamedTuple):
     hidden: Tensor | None
     # [rows, 1]
     sink: Tensor
+    # The keys' index into [batch, KV heads, keys].
+    keys: tuple[int, int, Array]
 
 
 def logits_of(problem: Attention, band: Band, scores: Tensor) -> Tensor:
@@ -102,7 +104,7 @@ def bands(problem: Attention, rows: Array, device: Device, task: str = "") -> It
     order, done = np.lexsort((positions, owners)), 0
     for chosen in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(rows) else ():
         index, kv_head = divmod(int(owners[chosen[0]]), problem.kv_heads)
-        _, queries, keys = problem.sequences[index]
+        batch, queries, keys = problem.sequences[index]
         seen = visible(problem.mask, queries.length, keys.length)
         cache = [
             device.put(x if keys.length else np.zeros((1, x.shape[1])))
@@ -127,9 +129,8 @@ def bands(problem: Attention, rows: Array, device: Device, task: str = "") -> It
             sink = np.full(len(head), -np.inf) if problem.sink is None else problem.sink[head]
             q, q_descale = map(device.put, _elements(problem, "q", index, head, query))
             k, k_descale, v, v_descale = (x[reach] for x in cache)
-            yield Band(
-                places, q, q_descale, k, k_descale, v, v_descale, bias, hidden, device.put(sink[:, None])
-            )
+            sink, at = device.put(sink[:, None]), (batch, kv_head, keys.start + columns[: keys.length])
+            yield Band(places, q, q_descale, k, k_descale, v, v_descale, bias, hidden, sink, at)
             done += len(places)
             if task and len(rows) > count:
                 progress.advance(task, done, len(rows))
@@ -146,16 +147,18 @@ def _elements(
     problem: Attention, name: str, index: int, heads: Array | int | slice, positions: Array | slice
 ) -> tuple[Array, Array]:
     """Part of one sequence of "q", "k" or "v", with any MX scales applied; and its descales."""
-    tensor, sequence = getattr(problem, name), problem.sequences[index]
+    tensor, sequence = getattr(problem.gathered, name), problem.sequences[index]
     span = sequence.queries if name == "q" else sequence.keys
     elements = problem.codes["qkv".index(name)][sequence.batch, :, span.slice][heads, positions]
     if isinstance(tensor, Quantized):
         scales = heads_first(tensor.scales, problem.layout)[sequence.batch]
-        if name == "v":
-            scales = scales[heads, np.arange(span.start, span.start + span.length) // tensor.block]
+        if tensor.axis == 3:
+            scales = scales[:, span.slice][heads, positions][..., np.arange(tensor.shape[3]) // tensor.block]
         else:
-            scales = scales[:, span.slice][heads, positions][..., np.arange(problem.dim) // tensor.block]
+            scales = scales[heads, np.arange(span.start, span.start + span.length) // tensor.block]
         elements = decode(elements, tensor.format).astype(np.float64) * decode(scales, tensor.scale_format)
+    elif elements.dtype == np.int8:
+        elements = elements.astype(np.float64)
     return elements, problem.descale_along(name, index)[heads, positions][..., None]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from lpemu.core.kind import Stages
 from lpemu.core.result import Result
 from lpemu.formats.arrays import Array
-from lpemu.kinds.gemm.emulate import products, unit_for
+from lpemu.kinds.gemm.emulate import is_one_product, products, unit_for
 from lpemu.kinds.gemm.generate import quantize_gemm
 from lpemu.kinds.gemm.problem import Gemm
 from lpemu.kinds.gemm.recipe import GemmRecipe, ResolvedGemm
@@ -15,6 +15,8 @@ from lpemu.kinds.gemm.schedule import schedule
 
 
 def checkpoints(problem: Gemm, recipe: ResolvedGemm, result: Result) -> dict[str, Array | None]:
+    if not is_one_product(problem, recipe):
+        return {"widening, sums and epilogue": result.unrounded}
     unit, a, b = unit_for(problem, recipe)
     descales = [
         np.ones((1, 1)) if side.descale is None else side.descale.astype(np.float64) for side in problem.sides

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lpemu.base.checks import whole_number
 from lpemu.core.kind import Cases
 from lpemu.core.recipe import Recipe
 from lpemu.files.golden import is_golden, load
@@ -14,17 +15,31 @@ from lpemu.files.inputs import Source, read_inputs
 from lpemu.formats.arrays import Array, codes_of, dtype_of, format_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import decode, encode, to_float32
+from lpemu.formats.operands import is_integer
 from lpemu.formats.record import E4M3FN, E8M0, FP32, UE4M3, get_format
+from lpemu.formats.swizzle import unswizzle_scales
 from lpemu.kinds.gemm.ck.names import ck_kernel, is_ck_name
 from lpemu.kinds.gemm.generate import quantize_gemm, random_gemm
+from lpemu.kinds.gemm.layers import in_groups, quantize_weights, with_addends
 from lpemu.kinds.gemm.problem import Gemm, checked_layout, k_axis
 from lpemu.kinds.gemm.recipe import GemmRecipe
 from lpemu.native.cpu import round_up
 
-_TENSORS = ("a", "b", "a_descale", "b_descale", "a_scales", "b_scales")
+_TENSORS = ("a", "b", "a_descale", "b_descale", "a_scales", "b_scales", "a_zero_point", "b_zero_point")
+_LAYER_TENSORS = ("c", "bias", "group_sizes", "offs")
+_LAYER = ("weight_format", "weight_block", "groups", "bias", "alpha", "beta")
 _GENERATED = inspect.signature(random_gemm).parameters
-_FOR_INPUTS = ("format", "b_format", "out_format", "layout", "block", "scale_format", "b_scale_format")
-KEYWORDS = (*_GENERATED, "inputs", "quantize", "rule")
+_FOR_INPUTS = (
+    "format",
+    "b_format",
+    "out_format",
+    "layout",
+    "block",
+    "scale_format",
+    "b_scale_format",
+    "swizzled",
+)
+KEYWORDS = (*_GENERATED, "inputs", "quantize", "rule", "swizzled", *_LAYER)
 _PREFERRED_FORMATS = ("e4m3fn", "e4m3fnuz", "bf16", "fp16")
 
 
@@ -60,14 +75,38 @@ def read_case_inputs(sources: list[Source], options: Mapping[str, Any], recipe: 
         "a_scales": of_scales,
         "b_scales": given.get("b_scale_format", of_scales),
     }
-    return read_inputs(
-        sources, _TENSORS, required="ab", format=formats | {"a_descale": FP32, "b_descale": FP32}
-    )
+    formats |= {f"{name}_zero_point": formats[name] for name in "ab"} | {"a_descale": FP32, "b_descale": FP32}
+    tensors = read_inputs(sources, (*_TENSORS, *_LAYER_TENSORS), required="ab", format=formats)
+    if "offs" in tensors:
+        tensors["group_sizes"] = np.diff(tensors.pop("offs"), prepend=0)
+    return tensors
 
 
 def build(options: Mapping[str, Any], recipe: Recipe) -> tuple[Gemm, Recipe]:
     """From what `read_case_inputs` gave (`inputs`), or else generated."""
     options = _with_defaults(options, recipe)
+    format, block, groups, bias, alpha, beta = (options.pop(name, None) for name in _LAYER)
+    if format is None and block is not None:
+        raise ValueError("weight_block needs a weight_format")
+    is_generated = "inputs" not in options
+    if is_generated and format is not None:
+        options.setdefault("format", "bf16")
+    if is_generated and groups is not None:
+        sizes = [whole_number("each of groups", size, 0) for size in np.ravel(groups).tolist()]
+        if "batch" in options:
+            raise ValueError("the option batch excludes groups")
+        problem = in_groups(_product({"m": sum(sizes)} | options | {"batch": len(sizes)}, recipe), sizes)
+    else:
+        problem = _product(options, recipe)
+    draws_c = beta is not None and problem.c is None
+    given = {"group_sizes": groups, "alpha": alpha, "beta": beta}
+    problem = dataclasses.replace(problem, **{name: x for name, x in given.items() if x is not None})
+    if bias or draws_c:
+        problem = with_addends(problem, options.get("seed", 0), bool(bias), beta if draws_c else None)
+    return problem if format is None else quantize_weights(problem, format, block), recipe
+
+
+def _product(options: dict[str, Any], recipe: Recipe) -> Gemm:
     assert isinstance(recipe, GemmRecipe)
     allowed = (*_FOR_INPUTS, "inputs", "quantize", "rule") if "inputs" in options else _GENERATED
     for name in options.keys() - allowed:
@@ -79,14 +118,14 @@ def build(options: Mapping[str, Any], recipe: Recipe) -> tuple[Gemm, Recipe]:
         (name for name in _PREFERRED_FORMATS if name in recipe.target.formats), recipe.target.formats[0]
     )
     if "inputs" in options:
-        return _from_inputs(options, usual), recipe
+        return _from_inputs(dict(options), usual)
     sizes = {
         name: round_up(_GENERATED[name].default, multiple)
         for name, multiple in zip("mnk", recipe.size_multiples, strict=True)
     }
     usual = recipe.operand_format or ("e2m1" if options.get("scales") == "nvfp4" else usual)
     defaults: dict[str, Any] = {"format": usual, **sizes}
-    return random_gemm(**defaults | options), recipe
+    return random_gemm(**defaults | options)
 
 
 def _from_inputs(options: dict[str, Any], usual_format: str) -> Gemm:
@@ -95,11 +134,13 @@ def _from_inputs(options: dict[str, Any], usual_format: str) -> Gemm:
         raise ValueError("a scale rule needs quantize mx or nvfp4")
     of_problem = {name: given[name] for name in ("out_format", "layout") if name in given}
     if kind is not None:
-        scales = [name for name in _TENSORS[2:] if given.get(name) is not None]
-        if scales or isinstance(given["a"], Quantized) or isinstance(given["b"], Quantized):
+        has_scales = any(given.get(name) is not None for name in _TENSORS[2:])
+        if has_scales or isinstance(given["a"], Quantized) or isinstance(given["b"], Quantized):
             raise ValueError("the inputs have scales, but quantizing makes them; give real values alone")
         usual: dict[str, Any] = {"format": "e2m1" if kind == "nvfp4" else usual_format}
-        return quantize_gemm(given["a"], given["b"], kind, **usual | of_problem | options)
+        product = quantize_gemm(given["a"], given["b"], kind, **usual | of_problem | options)
+        layer = {name: given[name] for name in (*_LAYER_TENSORS, "alpha", "beta") if name in given}
+        return dataclasses.replace(product, **layer)
     layout = checked_layout(options.get("layout", given.get("layout", "rrr")))
     for name, prefix in (("a", ""), ("b", "b_")):
         format, scale_format = (
@@ -107,15 +148,28 @@ def _from_inputs(options: dict[str, Any], usual_format: str) -> Gemm:
         )
         given[name] = _in_format(name, given[name], format)
         if (scales := given.pop(f"{name}_scales", None)) is not None:
+            if options.get("swizzled"):
+                block = options.get("block", 16 if scales.dtype == dtype_of(E4M3FN) else 32)
+                scales = _unswizzled(scales, given[name].shape, block, k_axis(layout, name))
+            elif given[name].shape[:-1] == scales.shape:
+                # gpt-oss gives each block an axis of its own.
+                given[name] = given[name].reshape(*scales.shape[:-1], -1)
             given[name] = _with_scales(name, given[name], scales, scale_format, options.get("block"), layout)
     if "block" in options and not any(isinstance(given[name], Quantized) for name in "ab"):
         given["descale_block"] = options["block"]
     return Gemm(**given | {name: options[name] for name in ("out_format", "layout") if name in options})
 
 
+def _unswizzled(scales: Array, shape: tuple[int, ...], block: int, axis: int) -> Array:
+    by_line = unswizzle_scales(scales, (*shape[:-2], shape[-3 - axis], -(-shape[axis] // block)))
+    return by_line if axis == -1 else by_line.mT
+
+
 def _in_format(name: str, operand: Any, format: str | None) -> Any:
     """Float inputs are rounded to a format that is asked for."""
-    if format is None or isinstance(operand, Quantized) or operand.dtype == dtype_of(get_format(format)):
+    if format is None or isinstance(operand, Quantized) or is_integer(operand):
+        return operand
+    if operand.dtype == dtype_of(get_format(format)):
         return operand
     if operand.itemsize == 1:
         raise ValueError(f"{name} holds {format_of(operand, name)}, not {format}; leave the format out")

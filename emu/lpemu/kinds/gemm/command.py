@@ -7,7 +7,7 @@ import typer
 
 from lpemu.core.recipes import on_target
 from lpemu.files.inputs import parse_source
-from lpemu.files.request import Request, given_options, origin_of
+from lpemu.files.request import Request, given_options, listed_numbers, origin_of
 from lpemu.files.stored import check_destination
 from lpemu.kinds.gemm.cases import build, read_case_inputs
 
@@ -56,11 +56,25 @@ def gemm(
         str | None,
         typer.Option(help="Generated: normal, exact (no sum is rounded), or ck (CK's scale fill)."),
     ] = None,
+    swizzled: Annotated[
+        bool | None, typer.Option("--swizzled", help="The inputs' scales are in 128 × 4 tiles.")
+    ] = None,
+    weight_format: Annotated[
+        str | None,
+        typer.Option(help="Narrow b under a 16-bit a: fp8, int8, int4, uint4, mxfp4, nvfp4 and others."),
+    ] = None,
+    weight_block: Annotated[int | None, typer.Option(help="The k per descale of b. Default: all.")] = None,
+    groups: Annotated[str | None, typer.Option(help="The rows of each of b's matrices, with commas.")] = None,
+    bias: Annotated[bool | None, typer.Option("--bias", help="Draw a bias.")] = None,
+    alpha: Annotated[float | None, typer.Option(help="Multiplies the product.")] = None,
+    beta: Annotated[float | None, typer.Option(help="Multiplies c, which is drawn if no input is.")] = None,
     seed: Annotated[int | None, typer.Option(help="For generated inputs. Default: 0.")] = None,
 ) -> Request:
     """Write a golden file from your matrices (--inputs), or from generated ones."""
     options = given_options(context.params)
     origin = origin_of("from files" if inputs else "generated", options)
+    if groups is not None:
+        options["groups"] = listed_numbers("groups", groups, int, "whole numbers with commas between")
     chosen = on_target(recipe, target)
     sources = [parse_source(source) for source in inputs or ()]
     named = Path(recipe), Path(target) if target else None

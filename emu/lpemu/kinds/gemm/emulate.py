@@ -1,8 +1,10 @@
 """Emulates a GEMM: chains on the matrix unit, their promotion, the sum of the splits and the epilogue."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from lpemu.core.rounding import round_output
 from lpemu.formats.arrays import Array, codes_of
 from lpemu.formats.convert import cast, to_float32
 from lpemu.formats.fma import fma
+from lpemu.formats.operands import is_integer, is_wide, wide_format, widened
 from lpemu.formats.record import get_format
 from lpemu.kinds.gemm.problem import Gemm
 from lpemu.kinds.gemm.recipe import ResolvedGemm
@@ -28,15 +31,86 @@ _TASK = "emulating the GEMM"
 
 def unit_for(problem: Gemm, recipe: ResolvedGemm) -> tuple[Unit, Operand, Operand]:
     """The instruction that the kernel uses, and A's rows and B's columns as its operands."""
+    if not problem.is_bare or _is_widened(problem, recipe):
+        problem = next(_as_multiplied(problem, recipe))
+    return _chosen_unit(problem, recipe)
+
+
+def _chosen_unit(problem: Gemm, recipe: ResolvedGemm) -> tuple[Unit, Operand, Operand]:
     a, b = problem.sides
     return choose_unit(recipe.target, a.elements, b.elements, -1, get_format(recipe.accumulator))
 
 
+def _is_widened(problem: Gemm, recipe: ResolvedGemm) -> bool:
+    """Whether one operand is narrow, and the target cannot multiply it with the wide one as it is."""
+    if is_wide(problem.a) == is_wide(problem.b):
+        return False
+    try:
+        _chosen_unit(problem, recipe)
+    except ValueError:
+        return True
+    return is_integer(problem.a) or is_integer(problem.b)
+
+
+def _as_multiplied(problem: Gemm, recipe: ResolvedGemm) -> Iterator[Gemm]:
+    """Each piece. A widened operand takes in the scales that change along K, and leaves the others for the end."""
+    name, widens = "b" if is_wide(problem.a) else "a", _is_widened(problem, recipe)
+    for _, piece in problem.pieces():
+        if widens:
+            elements, descale = piece.sides["ab".index(name)]
+            factors = None
+            if descale is not None and descale.shape[-1] > 1:
+                factors, descale = descale[..., np.arange(piece.k) // piece.descale_block], None
+            fields: dict[str, Any] = {name: widened(elements, wide_format(problem.a, problem.b), factors)}
+            fields[f"{name}_descale"] = descale
+            piece = dataclasses.replace(piece, **fields)
+        yield piece
+
+
+def is_one_product(problem: Gemm, recipe: ResolvedGemm) -> bool:
+    return problem.is_bare and not _is_widened(problem, recipe)
+
+
 def emulate(problem: Gemm, recipe: ResolvedGemm) -> Result:
-    unit, a, b = unit_for(problem, recipe)
+    if is_one_product(problem, recipe):
+        return _product(problem, recipe)
+    pieces = _as_multiplied(problem, recipe)
+    return assembled(problem, recipe, (_product(piece, recipe, problem.is_exact) for piece in pieces))
+
+
+def assembled(problem: Gemm, recipe: ResolvedGemm, pieces: Iterable[Result]) -> Result:
+    """From each piece's result: fma(alpha, product, beta·c) + bias in float32. No such kernel was measured."""
+    products = np.concatenate(
+        [to_float32(x.out) if x.unrounded is None else x.unrounded for x in pieces], axis=-2
+    )
+    out = np.zeros((*problem.batch, problem.m, problem.n), np.float32)
+    if problem.has_epilogue:
+        by_row = products.reshape(-1, problem.n)
+        c, bias = (x.astype(np.float32) for x in problem.addends(np.arange(len(by_row))))
+        by_row = fma(np.array(problem.alpha, np.float32), by_row, c) + bias
+        # The host's own NaN bits differ between CPUs.
+        products = np.where(np.isnan(by_row), np.float32(np.nan), by_row).reshape(products.shape)
+    out[..., : products.shape[-2], :] = products
+    unrounded = np.ascontiguousarray(problem.rows_first(out))
+    return Result(
+        round_output(unrounded, problem.out_format, recipe.out_rounding), None, unrounded, "assumed"
+    )
+
+
+def _exact_sums(problem: Gemm, chains: Array) -> Iterator[Array]:
+    """Of whole numbers, which float64 adds exactly in any order."""
+    a, b = (to_float32(np.asarray(side.elements)).astype(np.float64) for side in problem.sides)
+    for chain in chains:
+        yield (a[..., chain[chain < problem.k]] @ b[..., chain[chain < problem.k]].mT).astype(np.float32)
+
+
+def _product(problem: Gemm, recipe: ResolvedGemm, is_exact: bool = False) -> Result:
+    unit, a, b = _chosen_unit(problem, recipe)
     a_descale, b_descale = (_ONE if side.descale is None else side.descale for side in problem.sides)
     block = problem.descale_block if max(a_descale.shape[-1], b_descale.shape[-1]) > 1 else None
     splits = schedule(recipe, unit, problem.k, block)
+    if is_exact:
+        splits = [np.arange(round_up(problem.k, block or problem.k)).reshape(-1, block or problem.k)]
     chain_count, done = sum(map(len, splits)), 0
 
     def descales_of(chain: Array) -> tuple[Array, Array]:
@@ -44,9 +118,13 @@ def emulate(problem: Gemm, recipe: ResolvedGemm) -> Result:
         rows, columns = (x[..., min(index, x.shape[-1] - 1), None] for x in (a_descale, b_descale))
         return rows, columns.mT
 
-    partials = itertools.chain.from_iterable(
-        products(problem, unit, a, b, np.concatenate(list(alike)), chain_count)
-        for _, alike in itertools.groupby(splits, lambda chains: chains.shape[1])
+    partials = (
+        _exact_sums(problem, splits[0])
+        if is_exact
+        else itertools.chain.from_iterable(
+            products(problem, unit, a, b, np.concatenate(list(alike)), chain_count)
+            for _, alike in itertools.groupby(splits, lambda chains: chains.shape[1])
+        )
     )
     out = None
     for chains in splits:

@@ -13,6 +13,7 @@ from lpemu.core.rounding import KernelRounding
 from lpemu.formats.arrays import Array, dtype_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded, step
+from lpemu.formats.operands import is_wide, wide_format
 from lpemu.formats.record import BF16, FP32, TF32, Format, get_format
 from lpemu.judge import constants
 from lpemu.judge.noise import finite, flip_share, independent_gain, prints_of
@@ -39,6 +40,7 @@ _NARROW_SUMS = ("accumulator-16-bit", "splits-16-bit", _STATED_SUMS)
 # The ways of splitting K that are tried, and the corner of the output that picks the best of them.
 _TILES, _MOST_SPLITS, _CORNER, _FINALISTS = (16, 32, 64, 128, 256), 64, 16, 3
 _SUMS_AT_ONCE = 1 << 24
+_FLOAT32_ROUNDING = constants.ROUNDING_RMS * FP32.epsilon
 
 
 class _Side(NamedTuple):
@@ -61,7 +63,10 @@ def grid(problem: Gemm, recipe: ResolvedGemm | None) -> Grid:
         arrange=lambda out: problem.rows_first(out).reshape(-1, problem.m, problem.n),
         locate=locate,
         group_name=lambda group: f"matrix {group}" if problem.batch else "the matrix",
-        row_edges=edges(problem.m),
+        sequences=problem.group_of_rows[None] if problem.group_sizes else None,
+        sequence_noun="group",
+        row_edges=({"a group": np.cumsum(problem.group_sizes[:-1]).tolist()} if problem.group_sizes else {})
+        | edges(problem.m),
         column_edges=edges(problem.n),
     )
 
@@ -113,8 +118,9 @@ class GemmErrors:
     def _bands(self, rows: Array) -> Iterator[tuple[_Side, _Side]]:
         problem = self.problem
         matrices, lines = np.divmod(rows, problem.m)
+        matrices = problem.group_of_rows[lines] if problem.group_sizes else matrices
         for matrix in np.unique(matrices):
-            entry = tuple(map(int, np.unravel_index(matrix, problem.batch))) if problem.batch else ()
+            entry = tuple(map(int, np.unravel_index(matrix, problem.matrices))) if problem.matrices else ()
             if self._columns is None or self._columns[0] != entry:
                 self._columns = entry, self._side(1, entry, slice(None))
             chosen, count = (
@@ -134,6 +140,13 @@ class GemmErrors:
         left, right = (
             x if s.blocks is None else x * s.blocks[:, blocks] for x, s in zip(values, (a, b), strict=True)
         )
+        if isinstance(format := how.get("dequantized-weights"), Format):
+            left, right = (
+                x
+                if is_wide(given)
+                else library_of(x).nan_to_num(rounded(rounded(x * s.scale, FP32), format) / s.scale)
+                for x, s, given in ((left, a, self.problem.a), (right, b, self.problem.b))
+            )
         return left, right.T
 
     def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, None]:
@@ -145,7 +158,11 @@ class GemmErrors:
             for accumulator in (x for x in how.values() if isinstance(x, Accumulator)):
                 product = product + self._coarse_error(a, b, accumulator)
             parts.append(on_host(product * a.scale * b.scale.T))
-        return np.concatenate(parts), None
+        return self._finished(np.concatenate(parts), rows), None
+
+    def _finished(self, product: Array, rows: Array) -> Array:
+        problem = self.problem
+        return problem.alpha * product + sum(problem.addends(rows)) if problem.has_epilogue else product
 
     def _coarse_error(self, a: _Side, b: _Side, accumulator: Accumulator) -> Tensor:
         problem = self.problem
@@ -165,6 +182,12 @@ class GemmErrors:
         problem, how = self.problem, by_shortcut(forms)
         pieces = [list(map(on_host, self._terms(a, b, how))) for a, b in self._bands(rows)]
         centre, variance, narrow, drift, prints, alike = map(np.concatenate, zip(*pieces, strict=True))
+        if problem.has_epilogue:
+            # A kernel may start its sums from the addends.
+            size, steps = np.add(*map(np.abs, problem.addends(rows))), 0 if problem.is_exact else problem.k
+            centre, narrow = self._finished(centre, rows), narrow * problem.alpha**2
+            variance = variance * problem.alpha**2 + _FLOAT32_ROUNDING**2 * (steps + 4) * finite(size) ** 2
+            drift = drift * abs(problem.alpha) + constants.CUT_PER_PRODUCT * finite(size) * steps / 4
         roundings = finite(finite(narrow).sum(1) / finite(variance + narrow).sum(1))[:, None]
         share: Array | float = 1.0
         if how.keys() & _NARROW_SUMS[:2]:
@@ -184,8 +207,12 @@ class GemmErrors:
         product, running = product_and_running(left, right)
         squares = left**2 @ right**2
         # Each product, or each step of a chain, is rounded to float32.
-        variance = (constants.ROUNDING_RMS * FP32.epsilon) ** 2 * (k + 4) * (running**2 + squares / 2)
+        variance = _FLOAT32_ROUNDING**2 * (k + 4) * (running**2 + squares / 2)
         drift = cut_by_matrix_unit(running, squares, k)
+        if self.problem.is_exact and self.problem.descales != "block":
+            # Integers are summed exactly, and only the steps that follow are rounded.
+            is_scaled = self.problem.descales != "none" or self.problem.has_epilogue
+            variance, drift = _FLOAT32_ROUNDING**2 * 4 * is_scaled * product**2, 0 * drift
         # Operands that tf32 holds exactly lose nothing by going through a matrix unit.
         if (
             FP32 in self.formats
@@ -213,6 +240,7 @@ class GemmErrors:
         )
 
     def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
+        problem = self.problem
         if FP32 in self.formats:
             yield from (Form("tf32", rounding) for rounding in reversed(get_args(KernelRounding)))
             # Three tf32 products can stand for a float32 one, but their sums are still a matrix unit's.
@@ -222,6 +250,14 @@ class GemmErrors:
         if _is_narrow(self.formats):
             yield from coarse_forms(self.problem.k)
         halves = sixteen_bit_formats(self.problem.out_format, *self.formats)
+        if is_wide(problem.a) != is_wide(problem.b) and problem.descales != "none":
+            yield Form("dequantized-weights", wide_format(problem.a, problem.b))
+        if problem.has_epilogue:
+            # A separate kernel for the epilogue reads a product that was rounded already.
+            yield from (Form("splits-16-bit", NarrowSum(half, problem.k, True, False)) for half in halves)
+            values = (values - sum(problem.addends(rows))) / (problem.alpha or 1)
+        if problem.is_exact:
+            return
         if halves and any(name in among for name in _NARROW_SUMS):
             yield from self._likeliest_sums(rows, values, halves)
         for half in halves if self.problem.k > 2 * _TILES[0] else ():

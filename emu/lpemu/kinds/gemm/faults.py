@@ -2,21 +2,24 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import numpy as np
 
-from lpemu.core.fault import Forms, fault, with_output
+from lpemu.core.fault import Fault, Forms, fault, with_output
 from lpemu.core.result import Result
 from lpemu.formats.arrays import Array, codes_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import cast, encode, to_float32
 from lpemu.formats.record import FORMATS
+from lpemu.formats.swizzle import swizzle_scales, unswizzle_scales
 from lpemu.judge.faults.output import OUTPUT_FAULTS, output_not_truncated, scaled
 from lpemu.judge.faults.strides import misread_inputs, stride_fault
 from lpemu.judge.faults.tensix import tensix_faults
-from lpemu.kinds.gemm.emulate import emulate, unit_for
+from lpemu.kinds.gemm.emulate import assembled, emulate, unit_for
+from lpemu.kinds.gemm.layer_faults import LAYER_FAULTS
 from lpemu.kinds.gemm.problem import Gemm
 from lpemu.kinds.gemm.recipe import GemmRecipe, ResolvedGemm
 from lpemu.targets.record import Target, Unit
@@ -131,6 +134,28 @@ def _scale_byte_order(problem: Gemm, recipe: ResolvedGemm, correct: Result) -> F
 def _scales_transposed(problem: Gemm, recipe: ResolvedGemm, correct: Result) -> Forms:
     change = _of_scales(lambda scales, _: _misread(scales) if min(scales.shape[-2:]) > 1 else None)
     return _in_each_operand(problem, recipe, change)
+
+
+@fault(
+    "scales-swizzled",
+    "Block scales are in tiles of 128 × 4 where the kernel expects rows, or the other way round",
+    "MX or NVFP4 scales that vary",
+)
+def _scales_swizzled(problem: Gemm, recipe: ResolvedGemm, correct: Result) -> Forms:
+    def as_rows(scales: Array) -> Array:
+        return swizzle_scales(scales)[..., : math.prod(scales.shape[-2:])].reshape(scales.shape)
+
+    def as_tiles(scales: Array) -> Array:
+        memory = np.zeros_like(swizzle_scales(scales))
+        memory[..., : math.prod(scales.shape[-2:])] = scales.reshape(*scales.shape[:-2], -1)
+        return unswizzle_scales(memory, scales.shape)
+
+    def with_blocks_last(misread: Callable[[Array], Array]) -> Change:
+        return _of_scales(lambda scales, axis: misread(scales) if axis == -1 else misread(scales.mT).mT)
+
+    if problem.descales == "mx":
+        for how, misread in (("tiles read as rows", as_rows), ("rows read as tiles", as_tiles)):
+            yield from _in_each_operand(problem, recipe, with_blocks_last(misread), how)
 
 
 @fault("scales-ignored", "An operand's scales are never applied", "scales other than 1")
@@ -254,10 +279,25 @@ def _with_rule(recipe: ResolvedGemm, rule: TensixPhases) -> ResolvedGemm:
     return recipe.replace(target=dataclasses.replace(recipe.target, units=units))
 
 
-FAULTS = (
+def _in_each_piece(fault: Fault) -> Fault:
+    def replay(problem: Gemm, recipe: ResolvedGemm, correct: Result) -> Forms:
+        if problem.is_bare:
+            yield from fault.forms(problem, recipe, correct)
+            return
+        right = [(piece, emulate(piece, recipe)) for _, piece in problem.pieces()]
+        forms = [dict(fault.forms(piece, recipe, result)) for piece, result in right]
+        for label in dict.fromkeys(label for own in forms for label in own):
+            results = (own.get(label, result) for own, (_, result) in zip(forms, right, strict=True))
+            yield label, assembled(problem, recipe, results)
+
+    return dataclasses.replace(fault, replay=replay)
+
+
+_OF_A_PRODUCT = (
     _scale_index,
     _scale_byte_order,
     _scales_transposed,
+    _scales_swizzled,
     _scales_ignored,
     _nibbles_swapped,
     _operand_transposed,
@@ -267,6 +307,5 @@ FAULTS = (
     _promotion_skipped,
     *tensix_faults(lambda recipe: recipe.target.units[0].rule, _with_rule),
     stride_fault(lambda problem, recipe, _: misread_inputs(problem, recipe, {"a": -2, "b": -2})),
-    output_not_truncated,
-    *OUTPUT_FAULTS,
 )
+FAULTS = (*map(_in_each_piece, _OF_A_PRODUCT), *LAYER_FAULTS, output_not_truncated, *OUTPUT_FAULTS)

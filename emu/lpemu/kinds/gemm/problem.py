@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -12,7 +13,9 @@ from lpemu.core.problem import Output
 from lpemu.formats.arrays import Array, as_array, format_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import decode, to_float32
-from lpemu.formats.record import Format, FormatLike, get_format
+from lpemu.formats.operands import element_format, is_integer, own_operand, type_name, wide_format, widened
+from lpemu.formats.record import FP32, Format, FormatLike, get_format
+from lpemu.kinds.gemm.arguments import checked_addend, checked_factor, checked_groups
 from lpemu.native.float_mode import ieee_mode
 
 Descales = Literal["none", "tensor", "row", "block", "mx"]
@@ -38,6 +41,11 @@ class Gemm:
 
     `layout` has a letter each for a, b and the output. "r" is row-major; "c" says that the array holds
     the transpose, so under "rcr" b is [N, K], like the weight of a linear layer.
+
+    An operand may hold integers of 8 or 4 bits. Its zero point is laid out like a descale, and is subtracted first.
+    The output is alpha·(a @ b) + beta·c + bias, where c is laid out like the output and bias is [..., N].
+    With `group_sizes`, b is [groups, K, N], and each of its matrices takes that many of a's rows, in order.
+    Any further rows are padding, which comes out as zeros and is not judged.
     """
 
     kind: ClassVar[str] = "gemm"
@@ -49,6 +57,13 @@ class Gemm:
     b_descale: Array | None
     descale_block: int
     layout: str
+    a_zero_point: Array | None
+    b_zero_point: Array | None
+    alpha: float
+    beta: float
+    c: Array | None
+    bias: Array | None
+    group_sizes: tuple[int, ...] | None
 
     @ieee_mode
     def __init__(
@@ -61,6 +76,13 @@ class Gemm:
         b_descale: Any = None,
         descale_block: int = 128,
         layout: str = "rrr",
+        a_zero_point: Any = None,
+        b_zero_point: Any = None,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        c: Any = None,
+        bias: Any = None,
+        group_sizes: Any = None,
     ) -> None:
         assign = vars(self).update
         assign(
@@ -72,9 +94,18 @@ class Gemm:
             raise ValueError(
                 f"out_format {out_format} cannot hold zero and negative values; use fp8, fp16, bf16 or fp32"
             )
-        assign(a=self._operand("a", a), b=self._operand("b", b))
+        assign(a=self._operand("a", a, a_zero_point), b=self._operand("b", b, b_zero_point))
         self._check_shapes()
         assign(a_descale=self._descale("a", a_descale), b_descale=self._descale("b", b_descale))
+        assign(
+            a_zero_point=self._zero_point("a", a_zero_point), b_zero_point=self._zero_point("b", b_zero_point)
+        )
+        assign(group_sizes=checked_groups(group_sizes, self.m, self.a.shape, self.b.shape))
+        assign(alpha=checked_factor("alpha", alpha), beta=checked_factor("beta", beta))
+        assign(
+            c=checked_addend("c", c, self.out_shape),
+            bias=checked_addend("bias", bias, (*self.matrices, self.n)),
+        )
 
     def __repr__(self) -> str:
         return f"Gemm({self.describe()})"
@@ -89,6 +120,10 @@ class Gemm:
         names = {"tensor": "tensor", "row": "row or column", "block": f"{self.descale_block} k"}
         if self.descales in names:
             parts.append(f"descales per {names[self.descales]}")
+        parts += [f"{len(self.group_sizes)} groups"] if self.group_sizes else []
+        parts += ["alpha"] * (self.alpha != 1) + [
+            name for name in ("c", "bias") if getattr(self, name) is not None
+        ]
         return ", ".join(parts)
 
     def k_axis(self, name: str) -> int:
@@ -108,12 +143,61 @@ class Gemm:
         return int(self.a.shape[self.k_axis("a")])
 
     @functools.cached_property
-    def batch(self) -> tuple[int, ...]:
+    def matrices(self) -> tuple[int, ...]:
+        """The operands' leading axes."""
         return np.broadcast_shapes(self.a.shape[:-2], self.b.shape[:-2])
 
     @property
+    def batch(self) -> tuple[int, ...]:
+        """The output's leading axes."""
+        return () if self.group_sizes else self.matrices
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.alpha != 1 or self.c is not None or self.bias is not None
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is one product of floats and nothing more."""
+        return not (self.has_epilogue or self.group_sizes or is_integer(self.a) or is_integer(self.b))
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its products are summed as integers."""
+        return is_integer(self.a) and is_integer(self.b)
+
+    @functools.cached_property
+    def group_of_rows(self) -> Array:
+        """For each row of a, or −1 for padding."""
+        sizes = self.group_sizes or (self.m,)
+        return np.pad(np.arange(len(sizes)).repeat(sizes), (0, self.m - sum(sizes)), constant_values=-1)
+
+    def pieces(self) -> Iterator[tuple[slice, "Gemm"]]:
+        """The rows of each group that has any, and their bare product."""
+        first = 0
+        for group, size in enumerate(self.group_sizes or (self.m,)):
+            rows, first = slice(first, first + size), first + size
+            if size:
+                yield rows, self.part(rows, slice(None), (group,) if self.group_sizes else None)
+
+    def addends(self, rows: Array) -> tuple[Array, Array]:
+        """beta·c and the bias as float64 [rows, N], for rows that are counted through the batch."""
+        matrix, row = np.divmod(rows, self.m)
+        c, bias = np.zeros((2, 1, 1))
+        # As in BLAS, c is not read where beta is 0.
+        if self.c is not None and self.beta:
+            whole = self.rows_first(np.broadcast_to(self.c, self.out_shape))
+            c = self.beta * whole[np.unravel_index(rows, whole.shape[:-1])].astype(np.float64)
+        if self.bias is not None:
+            by_matrix = np.broadcast_to(self.bias, (*self.matrices, self.n)).reshape(-1, self.n)
+            bias = by_matrix[self.group_of_rows[row] if self.group_sizes else matrix].astype(np.float64)
+        return c, bias
+
+    @property
     def outputs(self) -> dict[str, Output]:
-        return {"out": Output(self.out_shape, self.out_format)}
+        return {
+            "out": Output(self.out_shape, self.out_format, is_whole=self.is_exact and self.out_format == FP32)
+        }
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -123,7 +207,7 @@ class Gemm:
     def formats(self) -> tuple[Format, ...]:
         """The formats of a and b. float64 inputs have a truth, but no format."""
         named = (("a", self.a), ("b", self.b))
-        return tuple(x.format if isinstance(x, Quantized) else format_of(x, name) for name, x in named)
+        return tuple(element_format(x, name, self.a, self.b) for name, x in named)
 
     @property
     def descales(self) -> Descales:
@@ -146,11 +230,10 @@ class Gemm:
 
     def real_values(self, name: str) -> Array:
         """The rows of "a" or the columns of "b" with their scales applied, as float64 [..., lines, K]."""
-        given = getattr(self, name)
+        given = self.sides["ab".index(name)].elements
         if isinstance(given, Quantized):
             given = decode(given.codes, given.format)
         values = (given if given.itemsize >= 4 else to_float32(given)).astype(np.float64)
-        values = values if self.k_axis(name) == -1 else values.mT
         if self.descales != "none":
             values *= self.real_scales(name)
         return values
@@ -168,11 +251,11 @@ class Gemm:
     def part(
         self, rows: Array | slice, columns: Array | slice, entry: tuple[int, ...] | None = None
     ) -> "Gemm":
-        """The problem of some rows and columns, of every batch entry or of one, under layout "rcr"."""
+        """The bare product of some rows and columns, of every batch entry or of one, under layout "rcr"."""
 
         def chosen(array: Array, lines: Array | slice) -> Array:
             if entry is not None:
-                array = np.broadcast_to(array, self.batch + array.shape[-2:])[entry]
+                array = np.broadcast_to(array, self.matrices + array.shape[-2:])[entry]
             return array if array.shape[-2] == 1 else array[..., lines, :]
 
         fields: dict[str, Any] = {}
@@ -184,7 +267,7 @@ class Gemm:
                 )
             else:
                 fields[name] = chosen(x, lines)
-        return replace(self, **fields, layout="rcr")
+        return Gemm(**fields, out_format=self.out_format, descale_block=self.descale_block, layout="rcr")
 
     def rows_first(self, out: Array) -> Array:
         """An output viewed as [..., M, N]. Applied to such an array, it gives the layout back."""
@@ -203,14 +286,24 @@ class Gemm:
             elements: Any = replace(given, codes=codes, scales=scales, axis=-1, tensor_scale=None)
         else:
             elements = k_last(given)
-        if descale is not None:
-            descale, lines = k_last(np.atleast_2d(descale)), elements.shape[-2]
-            if descale.shape[-2] not in (1, lines):
-                descale = descale[..., np.arange(lines) // self.descale_block, :]
-        return Side(elements, descale)
 
-    def _operand(self, name: str, given: Any) -> Array | Quantized:
-        operand = given if isinstance(given, Quantized) else as_array(given, name)
+        def by_line(factors: Array) -> Array:
+            factors, lines = k_last(np.atleast_2d(factors)), elements.shape[-2]
+            return (
+                factors
+                if factors.shape[-2] in (1, lines)
+                else factors[..., np.arange(lines) // self.descale_block, :]
+            )
+
+        if is_integer(given):
+            elements = elements.astype(np.float32)
+            if (zero_point := getattr(self, f"{name}_zero_point")) is not None:
+                elements -= by_line(zero_point).take(np.arange(self.k) // self.descale_block, -1, mode="clip")
+            elements = widened(elements, wide_format(self.a, self.b))
+        return Side(elements, None if descale is None else by_line(descale))
+
+    def _operand(self, name: str, given: Any, zero_point: Any) -> Array | Quantized:
+        operand = own_operand(given, name)
         if len(operand.shape) < 2 or 0 in operand.shape:
             raise ValueError(f"{name} has shape {operand.shape}; it needs two axes or more, none of them 0")
         if isinstance(operand, Quantized):
@@ -219,10 +312,13 @@ class Gemm:
                     f"{name} is scaled along axis {operand.axis}; its blocks must run along K, "
                     f"so under layout {self.layout} quantize it with axis={self.k_axis(name)}"
                 )
-            return operand.copy()
+            return operand
+        # Without a zero point, bytes are more likely the codes of a float format.
+        if operand.dtype == np.int8 or (operand.dtype == np.uint8 and zero_point is not None):
+            return operand
         if operand.dtype != np.float64 and not format_of(operand, name).signed:
             raise TypeError(f"{name} has the scale format {format_of(operand)}; give it an element format")
-        return operand.copy()
+        return operand
 
     def _check_shapes(self) -> None:
         wanted = (
@@ -239,18 +335,34 @@ class Gemm:
     def _descale(self, name: str, given: Any) -> Array | None:
         if given is None:
             return None
-        what, operand, axis = f"{name}_descale", getattr(self, name), self.k_axis(name)
+        what, operand = f"{name}_descale", getattr(self, name)
         if isinstance(operand, Quantized) and operand.tensor_scale is not None:
             raise ValueError(f"{name} has a tensor scale of its own, so it takes no {what}")
-        array = as_array(given, what)
-        descale = np.array(array, np.float32, order="C")
+        descale = np.array(as_array(given, what), np.float32, order="C")
         wrong = descale[~((descale >= 0) & (descale < math.inf))]
         if wrong.size:
             raise ValueError(f"{what} holds {wrong[0]}; descales must be finite and not negative")
-        if descale.size == 1:
-            return descale.reshape(())
-        if descale.ndim == 1:
-            descale = np.expand_dims(descale, axis)
+        return self._laid_out(name, what, descale)
+
+    def _zero_point(self, name: str, given: Any) -> Array | None:
+        if given is None:
+            return None
+        what, operand = f"{name}_zero_point", getattr(self, name)
+        if not is_integer(operand):
+            raise ValueError(f"{what} is given, but {name} holds {type_name(operand)}, not integers")
+        points, limits = np.array(as_array(given, what), np.float32, order="C"), np.iinfo(operand.dtype)
+        wrong = points[points != np.clip(np.rint(points), limits.min, limits.max)]
+        if wrong.size:
+            raise ValueError(
+                f"{what} holds {wrong[0]}; zero points are whole numbers from {limits.min} to {limits.max}"
+            )
+        return self._laid_out(name, what, points)
+
+    def _laid_out(self, name: str, what: str, array: Array) -> Array:
+        operand, axis = getattr(self, name), self.k_axis(name)
+        if array.size == 1:
+            return array.reshape(())
+        descale = np.expand_dims(array, axis) if array.ndim == 1 else array
         extents = [{1, extent} for extent in operand.shape]
         for place in (-1, -2):
             extents[place] = {1, -(-operand.shape[place] // self.descale_block)}
@@ -280,4 +392,4 @@ def k_axis(layout: str, name: str) -> int:
 def _type_name(operand: Array | Quantized) -> str:
     if isinstance(operand, Quantized):
         return f"{operand.format} with {operand.scale_format} per {operand.block}"
-    return "float64" if operand.dtype == np.float64 else format_of(operand).name
+    return type_name(operand)

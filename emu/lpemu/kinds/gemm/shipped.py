@@ -99,6 +99,8 @@ class GemmKernel(ShippedKernel):
         )
 
     def __call__(self, problem: Gemm) -> Result:
+        if not problem.is_bare:
+            raise Unsupported(f"{self} has no integers, groups or epilogue")
         operands = _operands_of(problem)
         if operands not in self.operands:
             raise Unsupported(f"{self} has no entry for {operands}")

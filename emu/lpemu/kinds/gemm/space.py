@@ -38,6 +38,10 @@ def judged(problem: Gemm) -> Array:
 
 def sample(problem: Gemm, outputs: Mapping[str, Array], wanted: Array, wide: bool) -> Sample:
     """The rows and columns of some wanted outputs, in the batch entry that has the most of them."""
+    if not problem.is_bare:
+        raise ValueError(
+            f"identify searches on a product of floats with no groups or epilogue, not {problem!r}"
+        )
     wanted = problem.rows_first(wanted)
     entry = tuple(map(int, np.unravel_index(wanted.sum(axis=(-2, -1)).argmax(), problem.batch)))
     count = max(math.isqrt(_WIDE_WORK // problem.k), _LINES) if wide else _LINES

@@ -13,7 +13,9 @@ from lpemu.core.limits import Limits
 from lpemu.core.strategies import FILLS, block_scaled, generators, lengths, tensors, weighted
 from lpemu.formats.arrays import Array
 from lpemu.formats.blocks import Quantized
+from lpemu.formats.narrowing import BLOCK_SCHEMES, checked_scheme
 from lpemu.formats.record import Format, get_format
+from lpemu.kinds.gemm.layers import in_groups, quantize_weights, transposed, with_addends
 from lpemu.kinds.gemm.problem import Gemm, checked_layout, k_axis
 
 _OPERANDS = re.compile(r"(\w+)(?:\*(\w+))?(?:/(\w+):([0-9]{1,5}))?")
@@ -21,7 +23,8 @@ _OPERANDS = re.compile(r"(\w+)(?:\*(\w+))?(?:/(\w+):([0-9]{1,5}))?")
 
 def parse_operands(text: str) -> tuple[Format, Format, Format | None, int]:
     """The formats of A, of B and of their block scales, and the block's length."""
-    match = _OPERANDS.fullmatch(text)
+    # Integers are drawn as fp8, and then replaced.
+    match = _OPERANDS.fullmatch("e4m3" if text == "int8" else text)
     if match is None:
         raise ValueError(f"operands {text!r} must be written like bf16, e4m3*e5m2 or e4m3*e2m1/e8m0:32")
     a, b, scale, block = match.groups()
@@ -33,7 +36,9 @@ def parse_operands(text: str) -> tuple[Format, Format, Format | None, int]:
 class GemmLimits(Limits):
     """What a kernel supports."""
 
-    # "bf16" for both operands, "e4m3*e5m2" for A and B, "e4m3*e2m1/e8m0:32" with block scales.
+    may_be_empty = ("weight_formats",)
+
+    # "bf16" or "int8" for both operands, "e4m3*e5m2" for A and B, "e4m3*e2m1/e8m0:32" with block scales.
     operands: tuple[str, ...] = ("bf16",)
     out_formats: tuple[str, ...] = ("fp32",)
     layouts: tuple[str, ...] = ("rrr",)
@@ -50,9 +55,19 @@ class GemmLimits(Limits):
     descale_block: int = 128
     # Whether some problems hold infinities and NaNs, or values whose products overflow and underflow float32.
     specials: bool = False
+    # With any of these, every B is narrowed as by `quantize_weights`, with a descale per `descale_block` k.
+    weight_formats: tuple[str, ...] = ()
+    # Above 1, every problem has up to this many ragged groups, some of them empty.
+    max_groups: int = 1
+    # Each lets some of the problems have a bias, an alpha, or a c with its beta.
+    bias: bool = False
+    alpha: bool = False
+    beta: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name in self.weight_formats:
+            checked_scheme("format in weight_formats", name)
         for text in self.operands:
             parse_operands(text)
         for layout in self.layouts:
@@ -64,18 +79,12 @@ class GemmLimits(Limits):
         return _problems(self)
 
 
-def _transposed(x: Array | Quantized) -> Array | Quantized:
-    if isinstance(x, Quantized):
-        return dataclasses.replace(x, codes=x.codes.mT.copy(), scales=x.scales.mT.copy(), axis=-2)
-    return x.mT
-
-
 @st.composite
 def _problems(draw: st.DrawFn, limits: GemmLimits) -> Gemm:
     # Block-scaled pairs are many, and would crowd out the others.
     families = [[text for text in limits.operands if ("/" in text) == scaled] for scaled in (False, True)]
     family = draw(st.sampled_from([family for family in families if family]))
-    *formats, scale_format, block = parse_operands(draw(st.sampled_from(family)))
+    *formats, scale_format, block = parse_operands(operands := draw(st.sampled_from(family)))
     layout, out_format = draw(st.sampled_from(limits.layouts)), draw(st.sampled_from(limits.out_formats))
     m = draw(lengths(limits.max_m, (16, 32), limits.m_multiple))
     n = draw(lengths(limits.max_n, (16, 32), limits.n_multiple))
@@ -83,7 +92,8 @@ def _problems(draw: st.DrawFn, limits: GemmLimits) -> Gemm:
     batch = (
         (draw(st.integers(1, limits.max_batch)),) if draw(weighted((0, 3), (1, limits.max_batch > 1))) else ()
     )
-    extreme = draw(weighted((False, 5), (True, limits.specials)))
+    batch = (draw(st.integers(2, limits.max_groups)),) if limits.max_groups > 1 else batch
+    extreme = not limits.weight_formats and draw(weighted((False, 5), (True, limits.specials)))
     wide_output = get_format(out_format).exponent_bits == 8
     descales = draw(st.sampled_from(limits.descales))
     if formats[0] is None or formats[0].bits > 8 or (scale_format and descales == "block"):
@@ -93,7 +103,9 @@ def _problems(draw: st.DrawFn, limits: GemmLimits) -> Gemm:
     for name, format, lines in zip("ab", formats, (m, n), strict=True):
         assert format is not None
         operand: Array | Quantized
-        if scale_format is None:
+        if operands == "int8":
+            operand = rng.integers(draw(st.sampled_from([-128, 0])), 128, (*batch, lines, k), np.int8)
+        elif scale_format is None:
             # Sums of the largest codes would overflow a narrow output, or float32 itself, and hide all else.
             fills = FILLS if extreme or (wide_output and format.exponent_bits < 8) else FILLS[:-1]
             operand = draw(tensors(format, (*batch, lines, k), specials=extreme, fills=fills))
@@ -101,12 +113,33 @@ def _problems(draw: st.DrawFn, limits: GemmLimits) -> Gemm:
             spread = 100 if extreme else 24 if wide_output and scale_format.exponent_bits == 8 else 2
             options: dict[str, Any] = {"block": block, "scale_format": scale_format, "most_spread": spread}
             operand = draw(block_scaled(format, (*batch, lines, k), specials=extreme, **options))
-        fields[name] = operand if k_axis(layout, name) == -1 else _transposed(operand)
+        fields[name] = operand if k_axis(layout, name) == -1 else transposed(operand)
         if descales != "none":
             blocks = -(-k // limits.descale_block) if descales == "block" else 1
             descale = rng.uniform(0.25, 2, (1, 1) if descales == "tensor" else (lines, blocks))
             fields[f"{name}_descale"] = descale if k_axis(layout, name) == -1 else np.transpose(descale)
-    return Gemm(**fields, out_format=out_format, layout=layout, descale_block=limits.descale_block)
+    problem = Gemm(**fields, out_format=out_format, layout=layout, descale_block=limits.descale_block)
+    return _as_a_layer(draw, limits, problem, rng)
+
+
+def _as_a_layer(draw: st.DrawFn, limits: GemmLimits, problem: Gemm, rng: np.random.Generator) -> Gemm:
+    if limits.weight_formats:
+        format = draw(st.sampled_from(limits.weight_formats))
+        problem = quantize_weights(problem, format, None if format in BLOCK_SCHEMES else limits.descale_block)
+    if limits.max_groups > 1:
+        starts = [
+            draw(lengths(problem.m, (16, 32), limits.m_multiple, 0)) for _ in range(problem.batch[0] - 1)
+        ]
+        starts[0] = draw(st.sampled_from([starts[0], starts[-1], 0]))
+        problem = in_groups(problem, np.diff([0, *sorted(starts), problem.m]).tolist())
+    bias, alpha, beta = (
+        allowed and draw(st.booleans()) for allowed in (limits.bias, limits.alpha, limits.beta)
+    )
+    if bias or beta:
+        problem = with_addends(
+            problem, int(rng.integers(1 << 32)), bias, rng.uniform(-2, 2) if beta else None
+        )
+    return dataclasses.replace(problem, alpha=rng.uniform(0.3, 1.7)) if alpha else problem
 
 
 def gemm_problems(limits: GemmLimits | None = None, **changes: Any) -> st.SearchStrategy[Gemm]:

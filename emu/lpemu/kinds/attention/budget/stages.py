@@ -56,6 +56,7 @@ def checkpoints(problem: Attention, recipe: ResolvedAttention, result: Result) -
 def quantized(problem: Attention, recipe: AttentionRecipe, descales: Any) -> Attention:
     if problem.descales != "none":
         raise ValueError(f"quantize={descales!r} needs a problem of real values, not {problem!r}")
+    problem = problem.gathered
     fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
     return quantize_attention(scales=descales, **(fields | suited_to(recipe)))
 

@@ -74,7 +74,7 @@ class CkReference:
         ]
 
     def _fp8_ratios(self, index: int, out: Array, ref: Array) -> list[tuple[str, Array, str]]:
-        problem, step = self.problem, self.problem.out_format.epsilon
+        problem, step = self.problem.widened, self.problem.out_format.epsilon
         batch, queries, keys = problem.sequences[index]
         if self._magnitude is None:
             unsigned = dataclasses.replace(

@@ -45,6 +45,7 @@ class CkFlags:
     init: str = ""
     seed: int = DEFAULT_SEED
     num_splits: int = 1
+    page_block_size: int = 0
 
     def __str__(self) -> str:
         """The flags that differ from the defaults, in one order and spelling."""
@@ -59,7 +60,6 @@ _WITHOUT_EFFECT = (
 )
 _UNSUPPORTED_UNLESS_ZERO = {
     "p_drop": "dropout",
-    "page_block_size": "a paged KV cache",
     "cache_batch_idx": "an indexed KV cache",
     "s_knew": "appending to a KV cache",
     "rotary_dim": "rotary embedding inside attention",

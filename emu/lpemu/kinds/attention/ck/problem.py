@@ -12,6 +12,7 @@ from lpemu.formats.arrays import Array, codes_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import cast, decode
 from lpemu.formats.record import E8M0, FP32, Format, FormatLike, Rounding, get_format
+from lpemu.kinds.attention.caches import paged
 from lpemu.kinds.attention.ck.flags import CkFlags, Lengths, parse_ck_flags
 from lpemu.kinds.attention.generate import MOST_SEQUENCES, random_attention
 from lpemu.kinds.attention.problem import LONGEST_SEQUENCE, Attention
@@ -108,10 +109,12 @@ def ck_attention(
             q_lengths=_repeated(flags.q_eff_lens, flags.b),
             kv_lengths=_repeated(flags.kv_eff_lens, flags.b) or problem.kv_lengths,
         )
-    if not method:
+    if method:
+        rounding = bf16_rounding if in_format.name == "bf16" else "nearest_even"
+        problem = _filled_as_ck(problem, method, flags.vlayout == "c", engine, v_powers_of_two, rounding)
+    if not flags.page_block_size:
         return problem
-    rounding = bf16_rounding if in_format.name == "bf16" else "nearest_even"
-    return _filled_as_ck(problem, method, flags.vlayout == "c", engine, v_powers_of_two, rounding)
+    return paged(problem, whole_number("-page_block_size", flags.page_block_size, 1), flags.seed)
 
 
 def _repeated(given: Lengths, count: int) -> Lengths | None:

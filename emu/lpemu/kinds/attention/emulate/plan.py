@@ -10,13 +10,14 @@ import numpy as np
 from lpemu.formats.arrays import Array
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import cast, to_float32
+from lpemu.formats.operands import widened
 from lpemu.formats.record import E8M0, Format, get_format
 from lpemu.kinds.attention.alibi import alibi_centres, alibi_sign
 from lpemu.kinds.attention.emulate.job import Positions, Rows
 from lpemu.kinds.attention.emulate.units import Units, choose_units
 from lpemu.kinds.attention.emulate.walk import Walk, walk
 from lpemu.kinds.attention.mask import visible
-from lpemu.kinds.attention.problem import Attention, heads_first
+from lpemu.kinds.attention.problem import Attention
 from lpemu.kinds.attention.recipe import ResolvedAttention
 
 LOG2_E = 1.4426950408889634
@@ -47,7 +48,7 @@ def in_log2_units(problem: Attention, recipe: ResolvedAttention) -> bool:
 
 
 def p_format(problem: Attention, recipe: ResolvedAttention) -> Format:
-    return get_format(recipe.p_format or problem.formats[2])
+    return get_format(recipe.p_format or problem.widened.formats[2])
 
 
 def p_factor(problem: Attention, recipe: ResolvedAttention) -> float:
@@ -84,6 +85,7 @@ def base_multiplier(problem: Attention, recipe: ResolvedAttention, q: Any = _ONE
 
 def _as_multiplied(problem: Attention, recipe: ResolvedAttention) -> Attention:
     """With the operands that reach the matrix unit."""
+    problem = problem.widened
     if recipe.prescale_q == "none" and not recipe.dequantize_kv:
         return problem
     if isinstance(problem.q, Quantized):
@@ -94,11 +96,8 @@ def _as_multiplied(problem: Attention, recipe: ResolvedAttention) -> Attention:
         factor = scale if recipe.prescale_q == "scale" else _multiplier(scale, recipe)
         fields["q"] = cast(to_float32(problem.q) * factor, format)
     for name in "kv" if recipe.dequantize_kv else "":
-        values = to_float32(getattr(problem, name)).copy()
-        for number, (batch, _, keys) in enumerate(problem.sequences):
-            descales = problem.descale_along(name, number)[..., None]
-            heads_first(values, problem.layout)[batch, :, keys.slice] *= descales
-        fields |= {name: cast(values, format), f"{name}_descale": None}
+        fields[name] = widened(getattr(problem, name), format, problem.descales_of(name))
+        fields[f"{name}_descale"] = None
     return dataclasses.replace(problem, **fields)
 
 

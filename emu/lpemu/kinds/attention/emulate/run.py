@@ -1,5 +1,6 @@
 """Emulates attention: plan, loop, merge of the splits, and the output's rounding."""
 
+import dataclasses
 from collections.abc import Callable
 
 from lpemu.core.result import Result
@@ -14,7 +15,9 @@ from lpemu.targets.record import Evidence, weakest
 
 
 def emulate(problem: Attention, recipe: ResolvedAttention) -> Result:
-    return run_plan(make_plan(problem, recipe))
+    result = run_plan(make_plan(problem, recipe))
+    # No kernel that pages or widens its operands was measured.
+    return result if problem.widened is problem else dataclasses.replace(result, evidence="assumed")
 
 
 def parts_of(plan: Plan) -> dict[str, Evidence]:

@@ -111,12 +111,11 @@ def _distance(first: Result, second: Result) -> float:
 
 
 def _in_other_layout(tensor: Array) -> Array:
-    return tensor.swapaxes(1, 2).reshape(tensor.shape)
+    return tensor.swapaxes(-3, -2).reshape(tensor.shape)
 
 
 def _read_as_other_layout(tensor: Array) -> Array:
-    batch, first, second, dim = tensor.shape
-    return tensor.reshape(batch, second, first, dim).swapaxes(1, 2)
+    return tensor.reshape(tensor.swapaxes(-3, -2).shape).swapaxes(-3, -2)
 
 
 @fault(

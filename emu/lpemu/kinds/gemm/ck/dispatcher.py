@@ -97,7 +97,8 @@ class DispatcherGemm:
 
     def __call__(self, problem: Gemm) -> Array:
         wanted = (self.format, self.format), self.out_format, self.layout, "none", ()
-        if (problem.formats, problem.out_format, problem.layout, problem.descales, problem.batch) != wanted:
+        given = problem.formats, problem.out_format, problem.layout, problem.descales, problem.batch
+        if given != wanted or not problem.is_bare:
             raise Unsupported(
                 f"{self} computes one {self.format} to {self.out_format} product of layout {self.layout}"
             )

@@ -1,0 +1,85 @@
+"""The operands of a product as users hold them: floats, integers, or codes with block scales."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from lpemu.formats.arrays import Array, as_array, format_of
+from lpemu.formats.blocks import Quantized
+from lpemu.formats.convert import cast, to_float32
+from lpemu.formats.packing import unpack
+from lpemu.formats.record import E8M0, FP16, FP32, UE4M3, Format, get_format
+from lpemu.formats.swizzle import unswizzle_scales
+
+_AS_BYTES = {np.dtype(ml_dtypes.int4): np.int8, np.dtype(ml_dtypes.uint4): np.uint8}
+
+
+def is_torchao(value: Any) -> bool:
+    return type(value).__name__ in ("MXTensor", "NVFP4Tensor")
+
+
+def from_torchao(tensor: Any) -> Quantized:
+    """torchao keeps a transposed tensor's data and scales as transposed views."""
+    is_mx, data, scales = hasattr(tensor, "elem_dtype"), tensor.qdata, tensor.scale
+    name = str(tensor.elem_dtype) if is_mx else "e2m1"
+    format = get_format(name.removeprefix("torch.").removeprefix("fp6_").removesuffix("_x2"))
+    is_transposed = data.ndim > 1 and data.stride(-2) < data.stride(-1)
+    data, scales = (data.mT, scales.mT) if is_transposed else (data, scales)
+    codes, scales = unpack(data, format) if format.bits == 4 else as_array(data), as_array(scales)
+    shape = (*codes.shape[:-1], codes.shape[-1] // tensor.block_size)
+    scales = unswizzle_scales(scales, shape) if tensor.is_swizzled_scales else scales.reshape(shape)
+    codes, scales = (codes.mT, scales.mT) if is_transposed else (codes, scales)
+    outer = None if is_mx else tensor.per_tensor_scale
+    return Quantized(
+        codes, scales, format, E8M0 if is_mx else UE4M3, tensor.block_size, -1 - is_transposed, outer
+    )
+
+
+def own_operand(given: Any, what: str) -> Array | Quantized:
+    """A copy. Integers of 4 bits take a byte each."""
+    if is_torchao(given):
+        given = from_torchao(given)
+    if isinstance(given, Quantized):
+        return given.copy()
+    array = as_array(given, what)
+    return array.astype(_AS_BYTES.get(array.dtype, array.dtype), order="C")
+
+
+def is_integer(operand: Array | Quantized) -> bool:
+    return not isinstance(operand, Quantized) and operand.dtype in (np.int8, np.uint8)
+
+
+def is_wide(operand: Array | Quantized) -> bool:
+    """Whether it holds plain floats of 16 bits or more."""
+    return not isinstance(operand, Quantized) and operand.itemsize > 1
+
+
+def wide_format(*operands: Array | Quantized) -> Format:
+    """The format that a kernel widens the narrow ones among these to. fp16 holds any 8-bit integer."""
+    wide = next((x for x in operands if not isinstance(x, Quantized) and is_wide(x)), None)
+    return FP16 if wide is None else FP32 if wide.itemsize > 2 else format_of(wide)
+
+
+def element_format(operand: Array | Quantized, what: str, *partners: Array | Quantized) -> Format:
+    """Integers count as floats of their partners' wide format, which holds them exactly."""
+    if isinstance(operand, Quantized):
+        return operand.format
+    return wide_format(*partners) if is_integer(operand) else format_of(operand, what)
+
+
+def type_name(operand: Array | Quantized) -> str:
+    if isinstance(operand, Quantized):
+        return operand.format.name
+    return (
+        operand.dtype.name if is_integer(operand) or operand.dtype == np.float64 else format_of(operand).name
+    )
+
+
+def widened(operand: Array | Quantized, format: Format, factor: Array | None = None) -> Array:
+    """With any block scales applied, and then `factor` in float32."""
+    if isinstance(operand, Quantized):
+        values = operand.dequantize()
+    else:
+        values = operand.astype(np.float32) if operand.dtype.kind in "iu" else to_float32(operand)
+    return cast(values if factor is None else values * factor, format)
