@@ -27,6 +27,7 @@ bench: peers
 bench-verdicts: peers
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.others
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.ck_matrix
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.serving 100 gfx950
 
 machine-code: peers
 	$(BIN)/python -m benchmarks.machine_code.triton_corpus
