@@ -112,7 +112,9 @@ class Tensor:
         descale = getattr(problem, f"{name}_descale")
         self.per_block = descale is not None and descale.ndim == 3
         if self.per_block:
-            self.descales = [descale[self.batch, head, first_block + n // block] for n in range(self.length)]
+            self.descales = [
+                descale[self.batch, head, first_block + n // block] for n in range(self.length)
+            ] or [1]
         else:
             value = 1 if descale is None else descale[sequence, head] if descale.ndim else descale
             self.descales = [value] * max(self.length, 1)

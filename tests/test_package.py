@@ -56,7 +56,9 @@ def test_a_closed_pipe_is_not_taken_for_a_verdict(command):
 
 
 def test_what_is_no_problem_is_told_all_that_check_takes():
-    with pytest.raises(TypeError, match="Attention, Gemm, Rope, Quantize, Transfer, not int"):
+    with pytest.raises(
+        TypeError, match="Attention, AttentionBackward, Gemm, Rope, Quantize, Transfer, not int"
+    ):
         lp.check(1, 1)
 
 

@@ -135,13 +135,16 @@ def test_evidence_is_the_weakest_of_what_ran_and_never_measured(load, arch):
     )
 
 
-def test_ctrl_c_stops_every_thread(compiled):
+def test_ctrl_c_stops_every_thread(compiled, request):
+    # A shell starts a background job with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     kernel, before = lp.amdgpu.load(compiled(SOURCE, "gfx950"), "spin"), threading.active_count()
     kernel.launch(1, 64, [np.ones(1, np.int32)])
     interrupt = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt), lp.threads(3):
         interrupt.start()
-        kernel.launch(10_000, 64, [np.zeros(1, np.int32)], timeout=3600)
+        kernel.launch(10_000, 64, [np.zeros(1, np.int32)], timeout=60)
         time.sleep(5)
     interrupt.join()
     assert threading.active_count() == before

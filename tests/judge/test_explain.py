@@ -21,12 +21,14 @@ SPECIAL_CASES = {
     "stride-in-elements": {"format": "bf16"},
     "output-not-truncated": {"format": "bf16"},
     "p-clipped": {"sink": False, "mask": None},
+    "wrong-page": {"page_size": 32},
 }
 SPECIAL_RECIPES = {"sink-underweighted": "ck-gfx950", "output-not-truncated": "ck-gfx942"}
 
 
-def case(**changes):
-    return lp.random_attention(11, **(SMALL | {"mask": "b:40,0,4"} | changes))
+def case(page_size=None, **changes):
+    problem = lp.random_attention(11, **(SMALL | {"mask": "b:40,0,4"} | changes))
+    return lp.paged(problem, page_size) if page_size else problem
 
 
 @pytest.mark.parametrize("fault", catalogue.faults_for("attention"))

@@ -11,6 +11,9 @@ class Listener:
     def note(self, message: str) -> None:
         """Something slow is starting, such as a compilation."""
 
+    def keep_talking(self, activity: str) -> None:
+        """What follows has long steps that cannot report for themselves."""
+
     def advance(self, task: str, done: int, total: int) -> None:
         """`done` of the `total` steps of `task` are finished."""
 
@@ -30,6 +33,10 @@ def listening(listener: Listener) -> Iterator[None]:
 
 def note(message: str) -> None:
     _listener.get().note(message)
+
+
+def keep_talking(activity: str) -> None:
+    _listener.get().keep_talking(activity)
 
 
 def advance(task: str, done: int, total: int) -> None:

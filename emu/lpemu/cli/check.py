@@ -7,20 +7,18 @@ import typer
 
 from lpemu.cli import options as shared
 from lpemu.cli.options import as_json, further_outputs, say, write_file
-from lpemu.cli.terminal import BAD_INPUT, EXIT_CODES
+from lpemu.cli.terminal import EXIT_CODES, SUITE_EXIT_CODES
 from lpemu.files.golden import load
 from lpemu.files.stored import check_destination
-from lpemu.files.submission import CheckOptions, judge_submission, read_submission
+from lpemu.files.submission import CheckOptions, explain_submission, judge_submission, read_submission
 
 app = typer.Typer()
-
-_SUITE_EXIT_CODES = EXIT_CODES | {"missing": EXIT_CODES["fail"], "unreadable": BAD_INPUT}
 
 
 @app.command()
 def check(
-    golden: Annotated[Path, typer.Argument(help="A golden file; or a suite's folder, TOML file or name.")],
-    output: Annotated[Path, typer.Argument(help="The kernel's output, or a folder with one for each case.")],
+    golden: shared.GoldenOrSuite,
+    output: shared.OutputOrFolder,
     lse: shared.Lse = None,
     further: shared.With = None,
     exact: Annotated[
@@ -50,42 +48,34 @@ def check(
     others = further_outputs(further, lse=lse)
     for destination in (report, junit, json_file):
         check_destination(destination, golden, golden / "manifest.json", output, *others.values())
-    if (
-        golden.is_dir()
-        or golden.suffix.lower() in (".toml", ".json")
-        or not (golden.suffix or golden.exists())
-    ):
+    if shared.is_suite(golden):
         from lpemu.suites.check import check_suite
 
-        _refuse("one golden file", lse=lse, report=report, **{"with": further or None})
+        shared.refuse_unless("one golden file", lse=lse, report=report, **{"with": further or None})
         summary = check_suite(
             golden, output, options, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing
         )
-        plain, text, status = summary.to_dict(), [repr(summary)], _SUITE_EXIT_CODES[summary.status]
+        plain, text, status = summary.to_dict(), [repr(summary)], SUITE_EXIT_CODES[summary.status]
         if junit is not None:
             write_file(junit, summary.to_junit())
     else:
-        _refuse("a suite", junit=junit, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing or None)
+        shared.refuse_unless(
+            "a suite", junit=junit, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing or None
+        )
         case = load(golden)
         given = read_submission(case, output, others, options)
         verdict, remarks = judge_submission(case, given, options)
         plain, text = verdict.to_dict() | {"notes": list(remarks)}, [repr(verdict), *remarks]
         status = EXIT_CODES[verdict.status]
         if report is not None:
-            from lpemu.cli.explain import explained, write_report
+            from lpemu.cli.explain import write_report
 
-            explanation = explained(case, given, options)
+            explanation = explain_submission(case, given, options)
             explanation.verdict = verdict
-            write_report(report, explanation, golden, output)
+            write_report(report, explanation, (golden, output), others, options)
         elif verdict.status == "fail":
             text.append("`lpemu explain`, with the same files, looks for the fault.")
     if json_file is not None:
         write_file(json_file, f"{as_json(plain)}\n".encode())
     say(*([as_json(plain)] if json else text))
     return status
-
-
-def _refuse(needed: str, **given: object) -> None:
-    for name, value in given.items():
-        if value is not None:
-            raise ValueError(f"--{name.replace('_', '-')} applies only when checking {needed}")

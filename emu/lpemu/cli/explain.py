@@ -1,17 +1,18 @@
 """`lpemu explain`"""
 
+import shlex
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
+from lpemu.base import progress
 from lpemu.cli import options as shared
 from lpemu.cli.options import as_json, further_outputs, run_fault_files, say, write_file
-from lpemu.cli.terminal import EXIT_CODES, printable
-from lpemu.files.golden import Golden, load
+from lpemu.cli.terminal import EXIT_CODES, SUITE_EXIT_CODES, printable
+from lpemu.files.golden import load
 from lpemu.files.stored import check_destination
-from lpemu.files.submission import CheckOptions, Submission, read_submission
-from lpemu.judge.faults.explain import explain as explain_output
+from lpemu.files.submission import CheckOptions, explain_submission, read_submission
 from lpemu.judge.faults.explanation import Explanation
 
 app = typer.Typer()
@@ -19,8 +20,8 @@ app = typer.Typer()
 
 @app.command()
 def explain(
-    golden: shared.GoldenFile,
-    output: Annotated[Path, typer.Argument(help="The kernel's output.")],
+    golden: shared.GoldenOrSuite,
+    output: shared.OutputOrFolder,
     lse: shared.Lse = None,
     further: shared.With = None,
     no_recipe: shared.NoRecipe = False,
@@ -33,28 +34,46 @@ def explain(
     pitch: shared.Pitch = None,
     big_endian: shared.BigEndian = False,
 ) -> int:
-    """Name the fault that accounts for a wrong output. The exit code is the verdict's."""
+    """Say why an output is wrong, or group a suite's failures by cause. The exit code is the verdict's."""
     others = further_outputs(further, lse=lse)
     check_destination(report, golden, output, *others.values(), *faults or ())
     options = CheckOptions(tensor, format, pitch, big_endian, use_recipe=not no_recipe, allow=allow or ())
+    progress.keep_talking("looking for the cause")
+    if shared.is_suite(golden):
+        from lpemu.suites.check import check_suite
+
+        shared.refuse_unless("one golden file", lse=lse, report=report, **{"with": further or None})
+        run_fault_files(faults)
+        summary = check_suite(golden, output, options, explain=True)
+        say(as_json(summary.to_dict()) if json else summary)
+        return SUITE_EXIT_CODES[summary.status]
     case = load(golden)
     given = read_submission(case, output, others, options)
     run_fault_files(faults)
-    explanation = explained(case, given, options)
+    explanation = explain_submission(case, given, options)
     if report is not None:
-        write_report(report, explanation, golden, output)
+        write_report(report, explanation, (golden, output), others, options, faults or ())
     say(as_json(explanation.to_dict()) if json else explanation)
     return EXIT_CODES[explanation.verdict.status]
 
 
-def explained(golden: Golden, given: Submission, options: CheckOptions) -> Explanation:
-    explanation = explain_output(
-        golden.problem, given.outputs, golden.recipe if options.use_recipe else None, allow=options.allow
-    )
-    explanation.verdict = given.qualified(explanation.verdict)
-    explanation.notes += given.remarks(explanation.verdict)
-    return explanation
-
-
-def write_report(path: Path, explanation: Explanation, golden: Path, output: Path) -> None:
-    write_file(path, explanation.to_html(printable(f"{output.name} against {golden.name}")).encode())
+def write_report(
+    path: Path,
+    explanation: Explanation,
+    files: tuple[Path, Path],
+    others: Mapping[str, Path | None],
+    options: CheckOptions,
+    faults: Iterable[Path] = (),
+) -> None:
+    values = {"tensor": options.tensor, "format": options.file_format, "pitch": options.pitch}
+    words = [
+        *(f"--with={name}={file}" for name, file in others.items() if file),
+        *(f"--{name}={value}" for name, value in values.items() if value is not None),
+        *(f"--allow={name}" for name in sorted(options.allow)),
+        *(f"--faults={file}" for file in faults),
+        *["--big-endian"] * options.big_endian,
+        *["--no-recipe"] * (not options.use_recipe),
+    ]
+    command = shlex.join(["lpemu", "explain", *words, "--", *map(str, files)])
+    title = f"{files[1].name} against {files[0].name}"
+    write_file(path, explanation.to_html(printable(title), printable(command)).encode())

@@ -13,6 +13,10 @@ from lpemu.base.atomic import replacing
 from lpemu.cli.terminal import printable
 from lpemu.files.stored import regular_file
 
+GoldenOrSuite = Annotated[Path, typer.Argument(help="A golden file; or a suite's folder, TOML file or name.")]
+OutputOrFolder = Annotated[
+    Path, typer.Argument(help="The kernel's output, or a folder with one for each case.")
+]
 GoldenFile = Annotated[Path, typer.Argument(metavar="GOLDEN", help="A golden file.")]
 Lse = Annotated[Path | None, typer.Option("--lse", help="The kernel's LSE, in any file form.")]
 With = Annotated[
@@ -86,3 +90,17 @@ def run_fault_files(paths: Iterable[Path] | None) -> None:
             raise
         except Exception as error:
             raise ValueError(f"{path} failed with {type(error).__name__}: {error}") from None
+
+
+def is_suite(golden: Path) -> bool:
+    return (
+        golden.is_dir()
+        or golden.suffix.lower() in (".toml", ".json")
+        or not (golden.suffix or golden.exists())
+    )
+
+
+def refuse_unless(needed: str, **given: object) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"--{name.replace('_', '-')} applies only when checking {needed}")

@@ -1,6 +1,7 @@
 """Exit codes, progress and tables on a terminal."""
 
 import sys
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -9,9 +10,10 @@ from lpemu.base.progress import Listener
 
 BAD_INPUT, INTERNAL_ERROR = 2, 4
 EXIT_CODES = {"pass": 0, "fail": 1, "blind": 3}
+SUITE_EXIT_CODES = EXIT_CODES | {"missing": EXIT_CODES["fail"], "unreadable": BAD_INPUT}
 
 _QUIET_SECONDS = 1.0
-_SECONDS_BETWEEN_LOG_LINES = 5.0
+_SECONDS_BETWEEN_LOG_LINES = 3.0
 
 
 def printable(text: str) -> str:
@@ -41,17 +43,33 @@ class TerminalListener(Listener):
         self._next_report = 0.0
         self._bar: Any = None
         self._task = ""
+        self._started = self._last_spoke = time.monotonic()
+        self._ended = threading.Event()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._ended.set()
         self._close_bar()
 
     def note(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            print(f"lpemu: {message}", file=sys.stderr)
+            self._say(message)
+
+    def keep_talking(self, activity: str) -> None:
+        def fill_silences() -> None:
+            while not self._ended.wait(_QUIET_SECONDS / 2):
+                now = time.monotonic()
+                if self._bar is None and now > self._last_spoke + _SECONDS_BETWEEN_LOG_LINES:
+                    self._say(f"{self._task or activity}, after {now - self._started:.0f} s")
+
+        threading.Thread(target=fill_silences, daemon=True).start()
+
+    def _say(self, message: str) -> None:
+        self._last_spoke = time.monotonic()
+        sys.stderr.write(f"lpemu: {message}\n")
 
     def advance(self, task: str, done: int, total: int) -> None:
         # Work that runs inside the task on show, such as one case of a suite, is not shown.
@@ -67,7 +85,7 @@ class TerminalListener(Listener):
         elif sys.stderr.isatty():
             self._show_bar(task, done, total)
         else:
-            print(f"lpemu: {task}: {100 * done // total}%", file=sys.stderr)
+            self._say(f"{task}: {100 * done // total}%")
             self._next_report = time.monotonic() + _SECONDS_BETWEEN_LOG_LINES
 
     def _show_bar(self, task: str, done: int, total: int) -> None:

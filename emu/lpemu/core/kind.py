@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from lpemu.core.fault import Fault
+from lpemu.core.lead import Fitting
 from lpemu.core.prediction import Errors, Grid, Statement
 from lpemu.core.problem import Problem
 from lpemu.core.recipe import Recipe
@@ -65,6 +66,10 @@ class Exact(Generic[P]):
     idle: Callable[[P], Mapping[str, Array]]
     # The right result that makes the choices which these outputs made. Faults are replayed on it.
     nearest: Callable[[P, Mapping[str, Any]], Result] | None = None
+    # Faults whose parameters are fitted to these outputs.
+    fitted: Callable[[], Callable[[P, Mapping[str, Any]], Iterable[Fault]]] = lambda: (
+        lambda problem, outputs: ()
+    )
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,8 @@ class Kind(Generic[P, R]):
     judging: Predicted[P, R] | Separate[P] | Exact[P]
     emulation: Emulation[P, R] | None = None
     faults: Callable[[], Sequence[Fault]]
+    # The causes that are fitted to a predicted output, beyond those that any can have.
+    fitting: Callable[[], Fitting[P] | None] = lambda: None
     # The default limits of its Hypothesis strategy.
     limits: Callable[[], "Limits"]
     cases: Callable[[], Cases[P]] | None = None

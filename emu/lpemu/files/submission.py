@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from lpemu.core.outputs import differing
 from lpemu.core.verdict import Verdict
@@ -20,6 +20,11 @@ from lpemu.judge.check import check
 from lpemu.judge.shortcuts import allowed_shortcuts
 from lpemu.judge.statistical import Judge
 from lpemu.native.float_mode import ieee_mode
+
+if TYPE_CHECKING:
+    from lpemu.judge.faults.explanation import Explanation
+
+_GROSS_ERROR = 0.4
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,9 @@ class Submission(NamedTuple):
         return dataclasses.replace(verdict, exact=False) if self.coarse else verdict
 
     def remarks(self, verdict: Verdict) -> tuple[str, ...]:
-        return self.notes + (self.hints if verdict.status == "fail" else ())
+        # Bytes in another format are far off nearly everywhere.
+        is_gross = 2 * verdict.differing > verdict.elements and not verdict.error < _GROSS_ERROR
+        return self.notes + (self.hints if verdict.status == "fail" and is_gross else ())
 
 
 def read_submission(
@@ -153,3 +160,13 @@ def judge_submission(
         )
     verdict = given.qualified(judge.verdict(given.outputs, options.exact, frozenset(options.allow)))
     return verdict, given.remarks(verdict) + stale
+
+
+def explain_submission(golden: Golden, given: Submission, options: CheckOptions) -> "Explanation":
+    from lpemu.judge.faults.explain import explain
+
+    recipe = golden.recipe if options.use_recipe else None
+    explanation = explain(golden.problem, given.outputs, recipe, allow=options.allow)
+    explanation.verdict = given.qualified(explanation.verdict)
+    explanation.notes += given.remarks(explanation.verdict)
+    return explanation

@@ -11,7 +11,7 @@ from lpemu.base.checks import of_type
 from lpemu.files.forms import FORM_OF_SUFFIX
 from lpemu.files.golden import is_golden
 from lpemu.files.stored import PathLike, regular_file
-from lpemu.files.submission import CheckOptions, judge_submission, read_submission
+from lpemu.files.submission import CheckOptions, explain_submission, judge_submission, read_submission
 from lpemu.judge.shortcuts import allowed_shortcuts
 from lpemu.suites.cases import Case
 from lpemu.suites.manifest import Listed, read_manifest
@@ -28,6 +28,7 @@ class _Job:
     # Files of further outputs, by the output's name.
     others: dict[str, Path]
     options: CheckOptions
+    explains: bool = False
     # For a worker on another machine: the bytes of those files, by their names under a folder of its own.
     luggage: dict[str, bytes] | None = None
 
@@ -41,11 +42,13 @@ def check_suite(
     scheduler: str | None = None,
     allow_missing: bool = False,
     allow: str | Iterable[str] = (),
+    explain: bool = False,
 ) -> SuiteReport:
     """`suite` is a folder that `write_suite` filled, or a suite's file or name, whose cases are then made afresh.
 
     The output of the case NAME is `NAME.npy`, or NAME with the suffix of any other form; a further output
-    may lie beside it in one file, or be `NAME.lse.npy` or `NAME.scales.npy`.
+    may lie beside it in one file, or be `NAME.lse.npy` or `NAME.scales.npy`. With `explain`, the report groups
+    the failures by their causes.
     """
     options = of_type("options", options or CheckOptions(), CheckOptions)
     options = replace(options, allow=[*options.allow, *allowed_shortcuts(allow)])
@@ -64,7 +67,7 @@ def check_suite(
     for name_parts in (file.split(".") for file in os.listdir(outputs)):
         further.setdefault(name_parts[0], set()).update(name_parts[1:2] if len(name_parts) == 3 else ())
     to_do = (
-        _job(case, folder, outputs, further.get(case.name, ()), options, scheduler is not None)
+        _job(case, folder, outputs, further.get(case.name, ()), options, explain, scheduler is not None)
         for case in cases
     )
     outcomes = []
@@ -88,6 +91,7 @@ def _job(
     outputs: Path,
     further: Iterable[str],
     options: CheckOptions,
+    explains: bool,
     travels: bool,
 ) -> _Job | Outcome:
     outs, others = _files(outputs, case.name), {x: _files(outputs, f"{case.name}.{x}") for x in further}
@@ -96,7 +100,9 @@ def _job(
     for paths in (outs, *others.values()):
         if len(paths) > 1:
             return Outcome(case.name, "unreadable", f"both {paths[0]} and {paths[1]} exist; keep one")
-    job = _Job(case, folder, outs[0], {name: paths[0] for name, paths in others.items() if paths}, options)
+    job = _Job(
+        case, folder, outs[0], {name: paths[0] for name, paths in others.items() if paths}, options, explains
+    )
     if not travels:
         return job
     try:
@@ -122,7 +128,14 @@ def _judged(job: _Job) -> Outcome:
         return Outcome(job.case.name, "unreadable", str(error), golden.evidence)
     verdict, remarks = judge_submission(golden, given, job.options)
     details = "\n".join(remarks if verdict.ok else [repr(verdict), *remarks])
-    return Outcome(job.case.name, verdict.status, details, verdict.evidence, verdict.exact, verdict.margin)
+    outcome = Outcome(job.case.name, verdict.status, details, verdict.evidence, verdict.exact, verdict.margin)
+    if not (job.explains and verdict.status == "fail"):
+        return outcome
+    found = explain_submission(golden, given, job.options)
+    if found:
+        return outcome._replace(cause=found[0].name, finding=str(found[0]))
+    cause = " and ".join(verdict.shortcuts) if verdict.reason else "another recipe" if verdict.departs else ""
+    return outcome._replace(cause=cause or "no known cause", finding=verdict.reason or str(found.shape))
 
 
 def _judged_away(job: _Job, luggage: dict[str, bytes]) -> Outcome:

@@ -21,6 +21,9 @@ class Outcome(NamedTuple):
     evidence: str | None = None
     exact: bool = False
     margin: float | None = None
+    # If a failure was explained: the name of its likeliest cause, and what was found.
+    cause: str = ""
+    finding: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +36,14 @@ class SuiteReport:
     def counts(self) -> dict[str, int]:
         found = collections.Counter(outcome.status for outcome in self.outcomes)
         return {status: found[status] for status in get_args(Status)}
+
+    @property
+    def causes(self) -> dict[str, list[Outcome]]:
+        """The failures that were explained, the commonest cause first."""
+        groups = collections.defaultdict(list)
+        for outcome in (outcome for outcome in self.outcomes if outcome.cause):
+            groups[outcome.cause].append(outcome)
+        return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
     @property
     def status(self) -> Status:
@@ -50,8 +61,15 @@ class SuiteReport:
 
     def __repr__(self) -> str:
         lines = []
+        for cause, cases in self.causes.items():
+            names = ", ".join(x.name for x in cases[:_MOST_SHOWN_OF_A_STATUS])
+            more = ", …" * (len(cases) > _MOST_SHOWN_OF_A_STATUS)
+            lines += [
+                f"{cause}, in {len(cases):,} of the cases: {names}{more}",
+                f"  {cases[0].name}: {cases[0].finding}",
+            ]
         for status in get_args(Status)[1:]:
-            chosen = [outcome for outcome in self.outcomes if outcome.status == status]
+            chosen = [outcome for outcome in self.outcomes if outcome.status == status and not outcome.cause]
             for outcome in chosen[:_MOST_SHOWN_OF_A_STATUS]:
                 reason = _headline(outcome) if status in ("fail", "unreadable") else ""
                 lines.append(f"{status:<11}{outcome.name}  {reason}".rstrip())

@@ -127,11 +127,14 @@ class Fuzzer:
         """Many faults fit a tiny case, and a fitted gain fits any single number. So the first case has a say."""
         if not failure.smallest.outputs:
             return failure
+        if not (case := failure.smallest).text:
+            verdict = check(case.problem, case.outputs, self.recipe, exact=self.exact)
+            failure = dataclasses.replace(failure, smallest=dataclasses.replace(case, text=str(verdict)))
         first, smallest = (
             explain(case.problem, case.outputs, self.recipe, allow=self.allow)
             for case in (failure.first, failure.smallest)
         )
-        small_suspects = [suspect for suspect in smallest if suspect.name != "gain"]
+        small_suspects = [suspect for suspect in smallest if suspect.name != "gain" and not suspect.fitted]
         in_both = [suspect for suspect in first if suspect.name in {other.name for other in smallest}]
         suspects = in_both or list(first) or small_suspects
         lines = [f"{rank}. {suspect}" for rank, suspect in enumerate(suspects, 1)] or [
@@ -193,6 +196,10 @@ def _compared(fuzzer: Fuzzer, problem: Problem, outputs: dict[str, Array]) -> Ou
         # A recipe that refuses the problem is no finding about the kernel.
         emulate(problem, fuzzer.recipe)
     try:
+        # Most of a failing verdict's time goes into naming shortcuts, which only the case that is reported needs.
+        is_assumed = golden is not None and golden.evidence == "assumed" and not fuzzer.allow
+        if is_assumed and Judge(problem, fuzzer.recipe).rejects(outputs):
+            return Outcome(problem, "wrong", "", outputs)
         verdict = check(problem, outputs, fuzzer.recipe, allow=fuzzer.allow, exact=fuzzer.exact)
     except (ValueError, TypeError) as error:
         if not is_refusal(error):

@@ -19,6 +19,7 @@ BLOCK_DESCALES = {
 }
 BIAS = rng.normal(size=(160, 160))
 GROUP = {"mode": "group", "q_lengths": [60, 90], "kv_lengths": [60, 90]}
+POOLS = {"k": np.concatenate([K, V]), "v": np.concatenate([V, K])}
 SLOTS = {"q_padded_lengths": [64, 96], "kv_padded_lengths": [64, 96]}
 
 # For each option: the setting in which it matters, and another value.
@@ -45,6 +46,7 @@ PROBLEM_OPTIONS = {
     "kv_lengths": ({}, [159]),
     "q_padded_lengths": (GROUP | SLOTS, [70, 90]),
     "kv_padded_lengths": (GROUP | SLOTS, [70, 90]),
+    "block_table": (POOLS | {"block_table": [[0]], "kv_lengths": [160]}, [[1]]),
 }
 # For each field: the problem and the other fields with which it matters, and another value.
 RECIPE_FIELDS = {

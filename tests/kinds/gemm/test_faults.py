@@ -11,6 +11,10 @@ FP4 = lp.random_gemm(**SIZES, format="e2m1", layout="rcr")
 BF16 = lp.random_gemm(**SIZES, format="bf16", out_format="bf16", layout="crc")
 BLOCKS = lp.random_gemm(**SIZES, scales="block", batch=2)
 FP8 = lp.random_gemm(**SIZES, scales="row")
+EXPERTS = lp.random_gemm(**SIZES, format="bf16", batch=3)
+LAYER = lp.quantize_weights(
+    lp.Gemm(EXPERTS.a[0], EXPERTS.b, group_sizes=[10, 0, 14], alpha=2, bias=np.arange(48.0)), "uint4"
+)
 TRUNCATING = lp.get_recipe("gfx942").replace(out_rounding="toward_zero")
 CASES = [
     ("output-not-truncated", BF16, TRUNCATING),
@@ -28,6 +32,8 @@ CASES = [
     ("accumulator-16-bit", FP8, "gfx1250"),
     ("output-truncated", BF16, "gfx1250"),
     ("promotion-skipped", FP8, "cublas-sm90"),
+    ("scales-swizzled", FP4, "gfx950"),
+    *((name, LAYER, "gfx950") for name in ("wrong-expert", "zero-point", "epilogue")),
 ]
 
 

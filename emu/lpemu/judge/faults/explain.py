@@ -1,104 +1,35 @@
-"""Replays the catalogue of faults, and ranks them by how much of an output's error each accounts for."""
+"""Says why an output is wrong, from replays of known faults and from causes that are fitted to it."""
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
-from lpemu.base import progress
-from lpemu.core.compute import emulate
-from lpemu.core.fault import Fault
 from lpemu.core.kind import Exact, Separate
 from lpemu.core.outputs import named_outputs, output_values
 from lpemu.core.problem import Problem
-from lpemu.core.recipe import Recipe
 from lpemu.core.recipes import RecipeLike
 from lpemu.core.registry import kind_of
-from lpemu.core.result import Result
-from lpemu.core.verdict import Verdict
 from lpemu.formats.arrays import Array
-from lpemu.formats.convert import to_float32
 from lpemu.formats.devices import device_of
 from lpemu.judge import constants
 from lpemu.judge.check import check
-from lpemu.judge.faults.catalogue import faults_for
 from lpemu.judge.faults.exact import explain_exact
-from lpemu.judge.faults.explanation import Explanation, Suspect
-from lpemu.judge.faults.output import scaled
+from lpemu.judge.faults.explanation import CLEAR_SHARE, Explanation, Suspect
+from lpemu.judge.faults.fits import Investigation
+from lpemu.judge.faults.replays import Fit, Replays
 from lpemu.judge.faults.separate import explain_separate
 from lpemu.judge.faults.shape import error_shape, relative_errors
+from lpemu.judge.faults.specials import traced
 from lpemu.judge.noise import finite
 from lpemu.judge.shortcuts import SHORTCUTS, allowed_shortcuts
 from lpemu.judge.statistical import Judge
 from lpemu.native.float_mode import ieee_mode
 
-# A fault fits if it leaves this little of the error; or if it removes a fair share, at about its own
-# strength, and leaves no more than a sound kernel's noise.
-_CLEAR_SHARE, _FAIR_SHARE = 0.9, 0.02
-_STRENGTHS = (0.7, 1.4)
-_SIGNIFICANT = 5.0
-# Two fits are told apart if the worse leaves this much more, beyond this many standard errors.
-_TIE_SHARE, _TIE_ERRORS = 1e-6, 3.0
-_LEAST_ROW_SCALE = 0.05
-_PARTIAL_SHARE = 0.3
-_FLOOR_BIAS = 0.02
-
-
-class _Fit(NamedTuple):
-    fault: Fault
-    form: str
-    # Each row's squared error that the fault leaves.
-    left: Array
-    strength: float
-
-
-class _Observation:
-    """An output's distance from replays, row by row, so that no large row outweighs the others."""
-
-    def __init__(self, judge: Judge, outputs: Mapping[str, Any]) -> None:
-        self.judge, (self.values, self.summary) = judge, judge.read(outputs)
-        sizes = np.fmax(_row_rms(judge.golden), _row_rms(self.values))
-        floor = _LEAST_ROW_SCALE * _row_rms(_row_rms(judge.golden))[:, None]
-        self.scales = np.maximum(np.maximum(sizes, floor), 2.0**-120).astype(np.float32)
-
-    def residual(self, result: Result) -> Array:
-        errors = np.clip(
-            relative_errors(self.values, self.judge.arranged(to_float32(result.out)), self.scales), -4, 4
-        )
-        if self.judge.statement.unknown and errors.shape[-1] > 8:
-            # A flooring accumulator lowers whole rows, which must not count for or against a fault.
-            errors -= np.clip(errors.mean(axis=-1, keepdims=True), -_FLOOR_BIAS, 0)
-        errors *= np.float32(errors.shape[-1] ** -0.5)
-        replayed = self.judge.summary_values(result.outputs.get(self.judge.summary_name))
-        if self.summary is None or replayed is None:
-            return errors
-        return np.concatenate([errors, np.clip(self.summary_errors(replayed), -4, 4)], axis=-1)
-
-    def summary_errors(self, replayed: Array | None) -> Array:
-        assert self.summary is not None and replayed is not None
-        return relative_errors(self.summary[..., None], replayed[..., None], np.ones_like(self.scales))
-
-    def fitted_gain(self, correct: Result) -> float:
-        assert correct.unrounded is not None
-        expected, values = (
-            np.nan_to_num(x / self.scales[..., None], posinf=0, neginf=0)
-            for x in (self.judge.arranged(correct.unrounded), self.values)
-        )
-        energy = np.vdot(expected.astype(np.float64), expected)
-        return float(np.vdot(values.astype(np.float64), expected) / energy) if energy else 1.0
-
-
-def _row_rms(values: Array) -> Array:
-    finite = np.where(np.isfinite(values), values, 0)
-    rms: Array = np.sqrt(np.einsum("...d,...d->...", finite, finite, dtype=np.float64) / values.shape[-1])
-    return rms
-
-
-def _energy(residual: Array) -> Array:
-    energy: Array = np.einsum("...d,...d->...", residual, residual, dtype=np.float64).ravel()
-    return energy
+_LEAST_ROW_SCALE, _PARTIAL_SHARE = 0.05, 0.3
+# An output of more rows than this is replayed only in some bands of them.
+_MOST_ROWS, _BAND, _BANDS = 4096, 32, 3
 
 
 @ieee_mode
@@ -109,7 +40,7 @@ def explain(
     lse: Any = None,
     allow: str | Iterable[str] = (),
 ) -> Explanation:
-    """The faults that account for the output's error, likeliest first; empty if none fits.
+    """The causes that account for the output's error, likeliest first; empty if none fits.
 
     The result is a list that also has `.verdict` and `.shape`, and prints as a report. Without a recipe,
     faults are replayed on a stand-in kernel, and the noise between two sound kernels is allowed for.
@@ -123,69 +54,167 @@ def explain(
             kind.emulated("a recipe is given")
         return explain_separate(problem, kind.judging, outputs, allowed)
     judge = Judge(problem, recipe, device_of(next(iter(outputs.values()))))
-    verdict, seen = judge.verdict(outputs, allow=allowed), _Observation(judge, outputs)
-    errors = relative_errors(seen.values, judge.golden, seen.scales)
-    notes = []
-    if [finding.name for finding in verdict.findings if not finding.ok] == [judge.summary_name]:
-        errors = np.broadcast_to(seen.summary_errors(judge.expected_summary), errors.shape)
-        notes.append(f"Only the {judge.summary_name.upper()} fails, so the shape is that of its error.")
-    # Output rounding turns any other difference into whole steps.
-    rounding = judge.format.epsilon / 2
-    sound_noise = math.hypot(_sound_spread(judge), rounding)
-    shape = error_shape(judge.grid, errors, sound_noise if recipe is None else rounding / 4)
-    replayed = judge.recipe or kind.emulated("faults are replayed").stand_in()(problem)
-    if (verdict.exact and verdict.status != "fail") or replayed is None:
-        return Explanation([], verdict, shape, errors, notes)
+    return _Inquiry(judge, outputs, allowed).explanation()
 
-    correct = judge.emulation or emulate(problem, replayed)
-    unexplained = seen.residual(correct)
-    before = _energy(unexplained)
-    if not before.any():
-        notes += _nearer_recipe(seen, replayed, before)
-        return Explanation([], verdict, shape, errors, notes)
-    notes += _nearer_recipe(seen, replayed, before)
-    fits = sorted(_best_forms(seen, replayed, correct, unexplained), key=lambda fit: fit.left.sum())
-    fitting = [fit for fit in fits if _fits(fit, before, sound_noise, verdict)]
-    # A fitted gain takes up a part of almost any error, so it is blamed for a part only if that is all that fails.
-    for fit in [fit for fit in fitting if fit.fault.name == "gain" and _share(fit, before) < _CLEAR_SHARE]:
-        values = output_values(outputs[judge.name], judge.name, judge.output)
-        ungained = outputs | {judge.name: values / np.float32(seen.fitted_gain(correct))}
-        if not judge.verdict(ungained, allow=allowed).ok:
-            fitting = [other for other in fitting if other is not fit]
-    suspects = _ranked(fitting, before)
-    if verdict.shortcuts:
-        # A fitted gain takes up most of a coarse accumulator's error, and would hide the cause.
-        suspects = [suspect for suspect in suspects if suspect.name != "gain" or not verdict.reason]
-        notes += [
-            f"The output shows the shortcut {name}: the kernel {SHORTCUTS[name]}."
-            for name in verdict.shortcuts
-        ]
-    if (
-        verdict.status == "fail"
-        and not verdict.reason
-        and not (suspects and suspects[0].share >= _CLEAR_SHARE)
-    ):
-        notes += _hints(judge, verdict, [] if suspects else fits, before)
-    if suspects and verdict.status != "fail":
-        notes.append(
-            "The output is within the limits, but it bears this fault's mark: look into it all the same."
+
+class _Inquiry:
+    def __init__(self, judge: Judge, outputs: Mapping[str, Any], allow: frozenset[str]) -> None:
+        self.judge, self.outputs, self.allow, self.notes = judge, outputs, allow, list[str]()
+        self.verdict, (self.values, self.summary) = judge.verdict(outputs, allow=allow), judge.read(outputs)
+        sizes = _row_rms(judge.golden)
+        floor = np.maximum(_LEAST_ROW_SCALE * _row_rms(sizes)[:, None], 2.0**-120)
+        self.scales = np.maximum(np.fmax(sizes, _row_rms(self.values)), floor).astype(np.float32)
+        self.errors = relative_errors(self.values, judge.golden, self.scales)
+        failing = [finding.name for finding in self.verdict.findings if not finding.ok]
+        # Causes are fitted only to what no careful kernel could give.
+        self.is_wrong = self.verdict.status == "fail" and not self.verdict.departs
+        if (
+            failing == [judge.summary_name]
+            and self.summary is not None
+            and judge.expected_summary is not None
+        ):
+            errors = relative_errors(
+                self.summary[..., None], judge.expected_summary[..., None], 1 + 0 * self.scales
+            )
+            self.errors, self.is_wrong = np.broadcast_to(errors, self.errors.shape), False
+            self.notes.append(
+                f"Only the {judge.summary_name.upper()} fails, so the shape is that of its error."
+            )
+        # Output rounding turns any other difference into whole steps.
+        rounding = judge.format.epsilon / 2
+        self.sound_noise = math.hypot(_sound_spread(judge), rounding)
+        self.shape = error_shape(judge.grid, self.errors, rounding / 4 if judge.recipe else self.sound_noise)
+
+    def explanation(self) -> Explanation:
+        judge, verdict, kind = self.judge, self.verdict, kind_of(self.judge.problem)
+        if verdict.exact and verdict.status != "fail":
+            return Explanation([], verdict, self.shape, self.errors, self.notes)
+        focus, fitting = self._focus(), kind.fitting() if self.is_wrong else None
+        investigation = Investigation(judge, fitting, self.values, focus) if self.is_wrong else None
+        lost = ~np.isfinite(self.values) & np.isfinite(judge.golden)
+        of_specials = traced(judge, fitting, lost) if lost.any() else []
+        known, partial = self._replayed(focus, investigation, lost)
+        suspects = [suspect for _, suspect in known]
+        if of_specials and not (suspects and suspects[0].share >= max(of_specials[0].share, CLEAR_SHARE)):
+            known, suspects = [], of_specials
+        if investigation:
+            suspects = self._with_fitted(
+                investigation, suspects, known[0][0] if known else None, bool(lost.any())
+            )
+        self._add_notes(suspects, partial, lost, bool(investigation and investigation.is_too_small))
+        by_term = investigation.by_term() if investigation else None
+        return Explanation(suspects, verdict, self.shape, self.errors, self.notes, by_term)
+
+    def _focus(self) -> Array | None:
+        """The band of the worst row, others where the error lies, and some that are spread over the whole."""
+        groups, extent, _ = self.errors.shape
+        if groups * extent <= _MOST_ROWS or extent <= 4 * _BAND * _BANDS:
+            return None
+        sizes = _row_rms(self.errors).max(axis=0)
+        wrong, bands = np.flatnonzero(sizes >= sizes.max() / 4), np.arange(extent) // _BAND
+        shares = (np.arange(_BANDS) + 0.5) / _BANDS
+        chosen = [sizes.argmax(), *wrong[(shares * len(wrong)).astype(int)], *(shares * extent).astype(int)]
+        return np.isin(bands, bands[chosen])
+
+    def _replayed(
+        self, focus: Array | None, investigation: Investigation | None, lost: Array
+    ) -> tuple[list[tuple[Fit, Suspect]], list[str]]:
+        """The catalogue's suspects, and the faults that account for only a part of the error."""
+        judge, verdict = self.judge, self.verdict
+        recipe = judge.recipe or kind_of(judge.problem).emulated("faults are replayed").stand_in()(
+            judge.problem
         )
-    return Explanation(suspects, verdict, shape, errors, notes)
+        if recipe is None:
+            return [], []
+        replays = Replays(judge, recipe, (self.values, self.summary), self.scales, focus)
+        self.notes += replays.nearer_recipe()
+        if not replays.before.any():
+            return [], []
+
+        def holds(fit: Fit) -> bool:
+            if replays.share(fit) < CLEAR_SHARE:
+                if verdict.status != "fail" or not replays.is_fair(fit, self.sound_noise):
+                    return False
+                # A fitted gain takes up a part of almost any error.
+                if fit.fault.name == "gain":
+                    values = output_values(self.outputs[judge.name], judge.name, judge.output)
+                    ungained = {**self.outputs, judge.name: values / np.float32(replays.gain())}
+                    return judge.verdict(ungained, allow=self.allow).ok
+            # One NaN is like another, so a replay is believed only where the numbers beside them agree too.
+            if lost.any() and not judge.recipe and not (np.isfinite(self.values) & (judge.golden != 0)).any():
+                return False
+            return investigation is None or investigation.bears_out(fit.out)
+
+        fits = replays.fits(investigation.rows if investigation else np.zeros(0, int))
+        if verdict.shortcuts and verdict.reason:
+            # A fitted gain takes up most of a coarse accumulator's error, and would hide the cause.
+            fits = [fit for fit in fits if fit.fault.name != "gain"]
+        if lost.any() and _holds_nan(judge.problem):
+            fits = [fit for fit in fits if np.isfinite(fit.out).all()]
+        partial = [
+            f"{x.fault.name} ({replays.share(x):.0%})" for x in fits if replays.share(x) >= _PARTIAL_SHARE
+        ]
+        return replays.ranked([fit for fit in fits if holds(fit)]), partial[:3]
+
+    def _with_fitted(
+        self, investigation: Investigation, suspects: list[Suspect], best: Fit | None, has_specials: bool
+    ) -> list[Suspect]:
+        is_gain = best is not None and best.fault.name == "gain"
+        fitted = investigation.suspects(best and best.out, is_gain, self.shape.places)
+        if self.verdict.reason or (suspects and not is_gain):
+            fitted = [suspect for suspect in fitted if not investigation.is_description(suspect)]
+        if has_specials and suspects and best is None:
+            return suspects + fitted
+        return fitted or suspects
+
+    def _add_notes(
+        self, suspects: list[Suspect], partial: list[str], lost: Array, is_too_small: bool
+    ) -> None:
+        verdict, notes = self.verdict, self.notes
+        # A bug's error often has a shortcut's size, and then the verdict names that.
+        if not (suspects and suspects[0].fitted):
+            notes += [
+                f"The output shows the shortcut {x}: the kernel {SHORTCUTS[x]}." for x in verdict.shortcuts
+            ]
+        if suspects and verdict.status != "fail":
+            notes.append(
+                "The output is within the limits, but it bears this fault's mark: look into it all the same."
+            )
+        if verdict.status != "fail" or verdict.reason or (suspects and suspects[0].share >= CLEAR_SHARE):
+            return
+        if partial and not suspects:
+            notes.append(
+                f"These account for only part of the error, so none is the whole cause: {', '.join(partial)}."
+            )
+        if lost.any() and not suspects:
+            notes.append(
+                "Nothing in the problem gives Inf or NaN in just these places. "
+                "Look for outputs that are never written, and for reads past a tensor's end."
+            )
+        if is_too_small and not suspects:
+            notes.append(
+                "Too few outputs are wrong to fit a cause on some and test it on others. "
+                "A case with 32 wrong outputs would do: give it more heads, rows or columns."
+            )
+        # Another order of operations changes last bits everywhere, and not in a few rows.
+        if verdict.departs and 2 * self.shape.affected_rows >= len(self.judge.layout.rows):
+            is_searched = kind_of(self.judge.problem).emulated("a recipe is given").space
+            where = "`lpemu identify` searches for it" if is_searched else "`lpemu recipes` lists others"
+            notes.append(
+                f"The output passes without a recipe: the kernel may be sound but follow another. {where}."
+            )
 
 
-def _nearer_recipe(seen: _Observation, replayed: Recipe, before: Array) -> list[str]:
-    """Of the named recipes for this GPU, the one that the output clearly follows, unless that is the given one."""
-    problem, distances = seen.judge.problem, {replayed.name: before.sum()}
-    for name, named in kind_of(problem).emulated("faults are replayed").recipes.items():
-        if named.target.name == replayed.target.name and name != replayed.name:
-            with contextlib.suppress(ValueError):
-                distances[name] = _energy(seen.residual(emulate(problem, named))).sum()
-    nearest, *others = sorted(distances, key=distances.__getitem__)
-    refuted = [name for name in others if distances[nearest] < (1 - _CLEAR_SHARE) * distances[name]]
-    if not refuted or (seen.judge.recipe and replayed.name not in refuted):
-        return []
-    how = "" if distances[nearest] else " bit for bit"
-    return [f"The output follows the recipe {nearest}{how}, and not {' or '.join(refuted)}."]
+def _holds_nan(problem: Problem) -> bool:
+    """Whether an operand holds NaN, which a replay of almost any fault of addressing then spreads."""
+    operands = (getattr(problem, name) for name in kind_of(problem).operands)
+    return any(np.isnan(x if isinstance(x, np.ndarray) else x.dequantize()).any() for x in operands)
+
+
+def _row_rms(values: Array) -> Array:
+    finite = np.where(np.isfinite(values), values, 0)
+    rms: Array = np.sqrt(np.einsum("...d,...d->...", finite, finite, dtype=np.float64) / values.shape[-1])
+    return rms
 
 
 def _sound_spread(judge: Judge) -> float:
@@ -195,85 +224,3 @@ def _sound_spread(judge: Judge) -> float:
     careful = judge.careful
     squares = finite(careful.expected + careful.drift**2).sum(axis=1) / finite(careful.centre**2).sum(axis=1)
     return math.sqrt(np.median(finite(squares))) / constants.ROUNDING_RMS / 2
-
-
-def _best_forms(seen: _Observation, recipe: Any, correct: Result, unexplained: Array) -> Iterator[_Fit]:
-    problem = seen.judge.problem
-    faults = faults_for(problem.kind)
-    for done, fault in enumerate(faults.values()):
-        progress.advance("replaying faults", done, len(faults))
-        forms = fault.forms(problem, recipe, correct)
-        if fault.name == "gain":
-            gain = seen.fitted_gain(correct)
-            forms = iter([(f"× {gain:.5g}", scaled(problem, recipe, correct, gain))])
-        fits = []
-        for form, result in forms:
-            residual = seen.residual(result)
-            effect = unexplained - residual
-            if size := _energy(effect).sum():
-                strength = np.einsum("grd,grd->", effect, unexplained, dtype=np.float64) / size
-                fits.append(_Fit(fault, form, _energy(residual), float(strength)))
-        if fits:
-            yield min(fits, key=lambda fit: fit.left.sum())
-    progress.advance("replaying faults", len(faults), len(faults))
-
-
-def _share(fit: _Fit, before: Array) -> float:
-    return float(1 - fit.left.sum() / before.sum())
-
-
-def _fits(fit: _Fit, before: Array, sound_noise: float, verdict: Verdict) -> bool:
-    if _share(fit, before) >= _CLEAR_SHARE:
-        return True
-    gained = before - fit.left
-    return bool(
-        verdict.status == "fail"
-        and _share(fit, before) >= _FAIR_SHARE
-        and _STRENGTHS[0] <= fit.strength <= _STRENGTHS[1]
-        and gained.sum()
-        > min(_SIGNIFICANT, math.sqrt(np.count_nonzero(gained)) / 2) * math.sqrt(gained @ gained)
-        and math.sqrt(fit.left[before > 0].mean()) <= sound_noise
-    )
-
-
-def _tied(first: _Fit, second: _Fit, before: Array) -> bool:
-    difference = first.left - second.left
-    spread = math.sqrt(((difference - difference.mean()) ** 2).sum())
-    # A few rows that one fit explains and the other does not are evidence, however many rows agree.
-    chance = min(_TIE_ERRORS * spread, min(first.left.sum(), second.left.sum()))
-    return bool(abs(difference.sum()) <= _TIE_SHARE * before.sum() + chance)
-
-
-def _ranked(fits: list[_Fit], before: Array) -> list[Suspect]:
-    if len(fits) > 1 and fits[0].fault.name == "gain":
-        # A fitted gain has a free parameter, so a mechanism that does as well is the better account.
-        rivals = sum(_tied(fits[0], fit, before) for fit in fits[1:2])
-        fits = [*fits[1 : 1 + rivals], fits[0], *fits[1 + rivals :]]
-    return [
-        Suspect(
-            fit.fault.name,
-            fit.fault.description,
-            fit.form,
-            _share(fit, before),
-            tuple(other.fault.name for other in fits if other is not fit and _tied(fit, other, before)),
-        )
-        for fit in fits
-        # What a better suspect has refuted is no suspect.
-        if fit is fits[0] or _tied(fit, fits[0], before) or fit.left.sum() < 4 * fits[0].left.sum()
-    ]
-
-
-def _hints(judge: Judge, verdict: Verdict, fits: list[_Fit], before: Array) -> list[str]:
-    hints = []
-    if partial := [fit for fit in fits if _share(fit, before) >= _PARTIAL_SHARE][:3]:
-        named = ", ".join(f"{fit.fault.name} ({_share(fit, before):.0%})" for fit in partial)
-        hints.append(
-            f"These account for only part of the error, so there may be several faults or a new one: {named}."
-        )
-    if verdict.departs:
-        is_searched = kind_of(judge.problem).emulated("a recipe is given").space
-        where = "`lpemu identify` searches for it" if is_searched else "`lpemu recipes` lists others"
-        hints.append(
-            f"The output passes without a recipe: the kernel may be sound but follow another. {where}."
-        )
-    return hints

@@ -9,6 +9,9 @@ from lpemu.core.verdict import Verdict, json_safe
 from lpemu.formats.arrays import Array
 from lpemu.judge.faults.shape import Shape
 
+# The share of the error from which a cause counts as clear.
+CLEAR_SHARE = 0.9
+
 
 @dataclass(frozen=True)
 class Suspect:
@@ -20,10 +23,15 @@ class Suspect:
     share: float
     # Other suspects that this case cannot tell it from.
     ties: tuple[str, ...] = ()
+    # Whether it was fitted to the output, and not replayed from the catalogue. Its share is then that of a sample.
+    fitted: bool = False
 
     def __str__(self) -> str:
         form = f" ({self.form})" if self.form else ""
         ties = f" This case cannot tell it from {', '.join(self.ties)}." if self.ties else ""
+        if self.fitted:
+            found = f": {self.form}" if self.form else ""
+            return f"{self.name} accounts for {self.share:.1%} of the error. {self.description}{found}.{ties}"
         return f"{self.name}{form} accounts for {self.share:.1%} of the error. {self.description}.{ties}"
 
 
@@ -37,17 +45,20 @@ class Explanation(list[Suspect]):
         shape: Shape,
         errors: Array,
         notes: Iterable[str] = (),
+        by_term: tuple[str, Array] | None = None,
     ) -> None:
         super().__init__(suspects)
         self.verdict, self.shape, self.notes = verdict, shape, tuple(notes)
         # [groups, rows, columns], in units of each row's RMS.
         self.errors = errors
+        # What the output sums over, and [some wrong rows, terms]: the error that lies along each, in the same units.
+        self.by_term = by_term
 
     @property
     def conclusion(self) -> str:
         """What to say in place of a list of suspects."""
         return (
-            "No fault in the catalogue fits."
+            "No known fault and no fitted cause accounts for the error."
             if self.verdict.status == "fail"
             else "There is nothing to explain."
         )
@@ -65,11 +76,11 @@ class Explanation(list[Suspect]):
             "notes": list(self.notes),
         }
 
-    def to_html(self, title: str = "lpemu report") -> str:
-        """One self-contained page."""
+    def to_html(self, title: str = "lpemu report", command: str = "") -> str:
+        """One self-contained page. It shows `command` as the way to get it again."""
         from lpemu.judge.faults.report import page
 
-        return page(self, title)
+        return page(self, title, command)
 
     def _repr_html_(self) -> str:
         from lpemu.judge.faults.report import body

@@ -82,7 +82,17 @@ def _table(rows: list[tuple[str, ...]]) -> str:
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in cells) + "</table>"
 
 
-def body(explanation: Explanation, title: str = "") -> str:
+def _by_term(explanation: Explanation) -> list[str]:
+    if explanation.by_term is None:
+        return []
+    noun, errors = explanation.by_term
+    return [
+        f"<p>Some wrong rows, and the error that lies along each {noun}'s own term:</p>",
+        _heat_map(errors, "sample", noun),
+    ]
+
+
+def body(explanation: Explanation, title: str = "", command: str = "") -> str:
     verdict, noun = explanation.verdict, explanation.shape.group_noun
     facts = [("", "Problem", verdict.problem), ("", "Against", verdict.against)]
     facts += [("", "Evidence", EVIDENCE_NOTES[verdict.evidence])] if verdict.evidence else []
@@ -124,13 +134,15 @@ def body(explanation: Explanation, title: str = "") -> str:
         _heat_map(by_row, noun, "row"),
         f"<p>The worst {escape(noun)}, {worst}, element by element:</p>",
         _heat_map(np.abs(explanation.errors[worst]).T, "column", "row"),
+        *_by_term(explanation),
         "<h2>Tests, and the share of each limit used</h2>",
         _table(tests),
         f"<pre>{escape(chr(10).join(map(str, verdict.mismatches)))}</pre>",
+        f"<h2>To reproduce this</h2><pre>{escape(command)}</pre>" if command else "",
     ]
     return f'<style>{_STYLE}</style><div class="lpemu">{"".join(parts)}</div>'
 
 
-def page(explanation: Explanation, title: str) -> str:
+def page(explanation: Explanation, title: str, command: str) -> str:
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
-    return f'<!doctype html><html lang="en"><head>{head}</head><body>{body(explanation, title)}</body></html>'
+    return f'<!doctype html><html lang="en"><head>{head}</head><body>{body(explanation, title, command)}</body></html>'

@@ -10,15 +10,15 @@ from lpemu.core.kind import Separate
 from lpemu.core.problem import Problem
 from lpemu.formats.arrays import Array
 from lpemu.judge.faults.catalogue import faults_for
-from lpemu.judge.faults.explanation import Explanation, Suspect
+from lpemu.judge.faults.explanation import CLEAR_SHARE, Explanation, Suspect
 from lpemu.judge.faults.shape import error_shape, relative_errors
 from lpemu.judge.noise import finite
 from lpemu.judge.predictor import careful_variance
 from lpemu.judge.separate import joined, judges_for, worst
 
-# A fault fits if it leaves this little of the error, or if it removes half and leaves no more than twice a careful
+# A fault that is not clear fits if it removes half and leaves no more than twice a careful
 # kernel's RMS in any output.
-_CLEAR_SHARE, _FAIR_SHARE, _SOUND_SQUARES = 0.9, 0.5, 4
+_FAIR_SHARE, _SOUND_SQUARES = 0.5, 4
 
 
 def explain_separate(
@@ -47,7 +47,7 @@ def explain_separate(
             }
         for form in sorted(forms, key=lambda form: forms[form].sum())[:1]:
             share = float(1 - forms[form].sum() / before)
-            if share >= _CLEAR_SHARE or (share >= _FAIR_SHARE and forms[form].max() <= _SOUND_SQUARES):
+            if share >= CLEAR_SHARE or (share >= _FAIR_SHARE and forms[form].max() <= _SOUND_SQUARES):
                 fits.append(
                     (
                         max(forms[form].max(), _SOUND_SQUARES),

@@ -7,10 +7,10 @@ import numpy as np
 from lpemu.core.prediction import Grid
 from lpemu.formats.arrays import Array
 
-_RANGES_SHOWN, _GROUPS_SHOWN = 6, 4
+_RANGES_SHOWN, _GROUPS_SHOWN, _PLACES_SHOWN = 6, 4, 2
 # A row counts if its error is well above the noise, or comparable with the worst row's.
 _ABOVE_NOISE, _SHARE_OF_WORST = 3.0, 0.02
-_COLUMN_SHARE = 0.1
+_COLUMN_SHARE, _STEP_WIDTH = 0.1, 8
 # Stands for the relative error of a value that is wrongly finite or not finite.
 WILD = 1e3
 
@@ -29,6 +29,20 @@ class Shape:
     affected_rows: int
     # The edges at which the first wrong row, and the first wrong column, lie.
     edges: tuple[str, ...]
+
+    @property
+    def places(self) -> str:
+        """Where the error lies, or nothing if it lies nearly everywhere."""
+        parts = []
+        for noun, ranges, extent in zip(
+            ("row", "column"), (self.rows, self.columns), self.extents[1:], strict=True
+        ):
+            ranges = ranges if len(ranges) <= _PLACES_SHOWN else ((ranges[0][0], ranges[-1][1]),)
+            parts += [_spelled(noun, ranges, extent)] * (0 < sum(b - a + 1 for a, b in ranges) < 0.9 * extent)
+        is_every = self.groups == ((0, self.extents[0] - 1),)
+        return ", ".join(
+            filter(None, [*parts, "" if is_every or self.group_names[0].isdigit() else self.group_names])
+        )
 
     def __str__(self) -> str:
         if not self.affected_rows:
@@ -76,6 +90,12 @@ def relative_errors(values: Array, expected: Array, scales: Array) -> Array:
     return np.clip(errors, -WILD, WILD)
 
 
+def _is_a_step(sizes: Array, first: int) -> bool:
+    """Whether the error rises at `first` and stays. A stray place, or a slow rise, meets an edge by chance."""
+    before, after = sizes[max(first - _STEP_WIDTH, 0) : first], sizes[first : first + _STEP_WIDTH]
+    return bool(np.median(after) > _ABOVE_NOISE * np.median(before))
+
+
 def error_shape(grid: Grid, errors: Array, noise: float) -> Shape:
     """`errors` are relative to each row's RMS, and `noise` is what a sound kernel's may reach."""
     by_row = np.sqrt(np.mean(errors**2, axis=-1))
@@ -84,11 +104,13 @@ def error_shape(grid: Grid, errors: Array, noise: float) -> Shape:
     by_column = np.sqrt(np.sum(np.minimum(errors[rows] ** 2, 1), axis=0))
     flags = rows.any(axis=1), rows.any(axis=0), by_column > _COLUMN_SHARE * by_column.max()
     edges = []
-    for noun, marks, named in (("row", flags[1], grid.row_edges), ("column", flags[2], grid.column_edges)):
+    for noun, marks, sizes, named in (
+        ("row", flags[1], by_row.max(axis=0), grid.row_edges),
+        ("column", flags[2], by_column, grid.column_edges),
+    ):
         first = int(marks.argmax())
-        edges += [f"{name} ({noun} {first})" for name, places in named.items() if first and first in places][
-            :1
-        ]
+        if first and _is_a_step(sizes, first):
+            edges += [f"{name} ({noun} {first})" for name, places in named.items() if first in places][:1]
     groups, row_ranges, columns = map(_ranges, flags)
     return Shape(
         grid.group_noun,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lpemu.base.exports import on_first_use
 from lpemu.core.fault import Fault
 from lpemu.core.kind import Cases, Emulation, Kind, Predicted, Stages
+from lpemu.core.lead import Fitting
 from lpemu.core.space import Space
 from lpemu.core.verdict import Verdict
 from lpemu.kinds.attention.emulate.plan import make_plan
@@ -29,6 +30,13 @@ def _faults() -> Sequence[Fault]:
     from lpemu.kinds.attention.faults import FAULTS
 
     return FAULTS
+
+
+@on_first_use
+def _fitting() -> Fitting[Attention]:
+    from lpemu.kinds.attention.causes import FITTING
+
+    return FITTING
 
 
 @on_first_use
@@ -114,6 +122,7 @@ KIND = Kind(
         migrated=migrated,
     ),
     faults=_faults,
+    fitting=_fitting,
     limits=_limits,
     cases=_cases,
     command=_command,

@@ -109,7 +109,7 @@ def bands(problem: Attention, rows: Array, device: Device, task: str = "") -> It
         cache = [
             device.put(x if keys.length else np.zeros((1, x.shape[1])))
             for name in "kv"
-            for x in _elements(problem, name, index, kv_head, slice(None))
+            for x in elements_of(problem, name, index, kv_head, slice(None))
         ]
         logits = _LOGITS_PER_BAND if device.place is None else _LOGITS_PER_BAND_ON_GPU
         count = max(_LEAST_ROWS_PER_BAND, logits // max(keys.length, problem.v_dim))
@@ -121,13 +121,13 @@ def bands(problem: Attention, rows: Array, device: Device, task: str = "") -> It
             columns, hidden = np.arange(len(cache[0]))[reach], None
             if problem.mask is not None or not keys.length:
                 hidden = ~Visible(*map(device.put, band_seen)).allows(device.put(columns))
-            bias = _bias(problem, index, head, query, columns) if keys.length else None
+            bias = bias_of(problem, index, head, query, columns) if keys.length else None
             if bias is not None:
                 bias = device.put(bias)
                 hidden = bias == -np.inf if hidden is None else hidden | (bias == -np.inf)
                 bias = library_of(bias).where(hidden, 0, bias)
             sink = np.full(len(head), -np.inf) if problem.sink is None else problem.sink[head]
-            q, q_descale = map(device.put, _elements(problem, "q", index, head, query))
+            q, q_descale = map(device.put, elements_of(problem, "q", index, head, query))
             k, k_descale, v, v_descale = (x[reach] for x in cache)
             sink, at = device.put(sink[:, None]), (batch, kv_head, keys.start + columns[: keys.length])
             yield Band(places, q, q_descale, k, k_descale, v, v_descale, bias, hidden, sink, at)
@@ -138,12 +138,12 @@ def bands(problem: Attention, rows: Array, device: Device, task: str = "") -> It
 
 def real_values(problem: Attention, name: str, index: int) -> Array:
     """One sequence of "q", "k" or "v" with its scales applied, as float64 [heads, length, dim]."""
-    elements, descale = map(Device().put, _elements(problem, name, index, slice(None), slice(None)))
+    elements, descale = map(Device().put, elements_of(problem, name, index, slice(None), slice(None)))
     values: Array = elements * descale
     return values
 
 
-def _elements(
+def elements_of(
     problem: Attention, name: str, index: int, heads: Array | int | slice, positions: Array | slice
 ) -> tuple[Array, Array]:
     """Part of one sequence of "q", "k" or "v", with any MX scales applied; and its descales."""
@@ -172,7 +172,7 @@ def _keys_in_reach(seen: Visible) -> slice | Array:
     return np.concatenate([np.arange(prefix_end), np.arange(first, end)])
 
 
-def _bias(problem: Attention, index: int, heads: Array, rows: Array, columns: Array) -> Array | None:
+def bias_of(problem: Attention, index: int, heads: Array, rows: Array, columns: Array) -> Array | None:
     batch, queries, keys = problem.sequences[index]
     if problem.bias is not None:
         whole = np.broadcast_to(problem.bias, (*problem.lse_shape, problem.key_columns))

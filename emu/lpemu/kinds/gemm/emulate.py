@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lpemu.base import progress
+from lpemu.core.focus import wanted_rows
 from lpemu.core.result import Result
 from lpemu.core.rounding import round_output
 from lpemu.formats.arrays import Array, codes_of
@@ -73,6 +74,18 @@ def is_one_product(problem: Gemm, recipe: ResolvedGemm) -> bool:
 
 def emulate(problem: Gemm, recipe: ResolvedGemm) -> Result:
     if is_one_product(problem, recipe):
+        if (rows := wanted_rows(problem.m)) is not None:
+            part, unrounded = (
+                _product(problem.part(rows, slice(None)), recipe),
+                np.zeros(problem.out_shape, np.float32),
+            )
+            problem.rows_first(unrounded)[..., rows, :] = part.unrounded
+            return Result(
+                round_output(unrounded, problem.out_format, recipe.out_rounding),
+                None,
+                unrounded,
+                part.evidence,
+            )
         return _product(problem, recipe)
     pieces = _as_multiplied(problem, recipe)
     return assembled(problem, recipe, (_product(piece, recipe, problem.is_exact) for piece in pieces))

@@ -15,6 +15,7 @@ from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import cast, encode, to_float32
 from lpemu.formats.record import FORMATS
 from lpemu.formats.swizzle import swizzle_scales, unswizzle_scales
+from lpemu.judge.faults.misreadings import ORDER_MIX_UPS, in_other_order
 from lpemu.judge.faults.output import OUTPUT_FAULTS, output_not_truncated, scaled
 from lpemu.judge.faults.strides import misread_inputs, stride_fault
 from lpemu.judge.faults.tensix import tensix_faults
@@ -132,8 +133,13 @@ def _scale_byte_order(problem: Gemm, recipe: ResolvedGemm, correct: Result) -> F
     "varied scales for several rows and several blocks of K",
 )
 def _scales_transposed(problem: Gemm, recipe: ResolvedGemm, correct: Result) -> Forms:
-    change = _of_scales(lambda scales, _: _misread(scales) if min(scales.shape[-2:]) > 1 else None)
-    return _in_each_operand(problem, recipe, change)
+    def read(how: str) -> Change:
+        return _of_scales(
+            lambda scales, _: in_other_order(scales)[how] if min(scales.shape[-2:]) > 1 else None
+        )
+
+    for how in ORDER_MIX_UPS:
+        yield from _in_each_operand(problem, recipe, read(how), how)
 
 
 @fault(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lpemu.base.exports import on_first_use
 from lpemu.core.fault import Fault
 from lpemu.core.kind import Cases, Emulation, Kind, Predicted, Stages
+from lpemu.core.lead import Fitting
 from lpemu.core.space import Space
 from lpemu.kinds.gemm.emulate import emulate, unit_for
 from lpemu.kinds.gemm.errors import GemmErrors, grid, statement
@@ -25,6 +26,13 @@ def _faults() -> Sequence[Fault]:
     from lpemu.kinds.gemm.faults import FAULTS
 
     return FAULTS
+
+
+@on_first_use
+def _fitting() -> Fitting[Gemm]:
+    from lpemu.kinds.gemm.causes import FITTING
+
+    return FITTING
 
 
 @on_first_use
@@ -93,6 +101,7 @@ KIND = Kind(
         remade_for=remade_for,
     ),
     faults=_faults,
+    fitting=_fitting,
     limits=_limits,
     cases=_cases,
     command=_command,

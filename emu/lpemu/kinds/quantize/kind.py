@@ -1,6 +1,6 @@
 """Quantization's record."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lpemu.base.exports import on_first_use
@@ -21,6 +21,13 @@ def _faults() -> Sequence[Fault]:
     from lpemu.kinds.quantize.faults import FAULTS
 
     return FAULTS
+
+
+@on_first_use
+def _fitted() -> Callable[[Quantize, Mapping[str, Any]], Iterable[Fault]]:
+    from lpemu.kinds.quantize.causes import fitted_faults
+
+    return fitted_faults
 
 
 @on_first_use
@@ -54,7 +61,7 @@ def _shipped() -> type[Any]:
 KIND = Kind[Quantize, Any](
     problem=Quantize,
     truth=truth,
-    judging=Exact(compare, "every result that float32 arithmetic can give", idle, nearest),
+    judging=Exact(compare, "every result that float32 arithmetic can give", idle, nearest, fitted=_fitted),
     faults=_faults,
     limits=_limits,
     cases=_cases,

@@ -1,6 +1,6 @@
 """The tile transfer's record."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lpemu.base.exports import on_first_use
@@ -27,6 +27,13 @@ def _faults() -> Sequence[Fault]:
 
 
 @on_first_use
+def _fitted() -> Callable[[Transfer, Mapping[str, Any]], Iterable[Fault]]:
+    from lpemu.kinds.transfer.faults import fitted_faults
+
+    return fitted_faults
+
+
+@on_first_use
 def _limits() -> "Limits":
     from lpemu.kinds.transfer.strategies import TransferLimits
 
@@ -36,7 +43,7 @@ def _limits() -> "Limits":
 KIND = Kind[Transfer, Any](
     problem=Transfer,
     truth=lambda transfer: Result(codes_of(transfer.result())),
-    judging=Exact(compare, "every outcome that the PTO ISA allows", idle),
+    judging=Exact(compare, "every outcome that the PTO ISA allows", idle, fitted=_fitted),
     faults=_faults,
     limits=_limits,
     records=(Memory, Strided, Indexed, ByteStride, ElementStride, *Index.__subclasses__()),

@@ -1,0 +1,225 @@
+"""Fits causes to samples of the wrong rows, and keeps those that predict elements which they have not seen."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lpemu.base import progress
+from lpemu.core.lead import Fitting, Lead, Sample, least_squares, listed
+from lpemu.formats.arrays import Array
+from lpemu.formats.devices import step
+from lpemu.judge import constants
+from lpemu.judge.faults.explanation import CLEAR_SHARE, Suspect
+from lpemu.judge.faults.places import DESCRIPTIVE, general_leads
+from lpemu.judge.noise import finite
+from lpemu.judge.predictor import careful_variance
+from lpemu.judge.statistical import Judge
+
+_MOST_SAMPLES, _USUAL_ROWS, _MOST_COLUMNS, _VIEW_BINS = 3, 32, 640, 64
+_HELD_OUT, _LEAST_HELD_OUT = 0.25, 8
+# In a careful kernel's errors: what is wrong beyond doubt, and what is so far off that picking it out biases nothing.
+_WRONG, _GROSS = 5.0, 20.0
+# Mean squares in that unit. A careful kernel has 1, and two lie 2 apart. Shortcuts that pass unasked may add more.
+_SOUND, _WITH_SHORTCUTS = 3.0, constants.MOST_RATIO**2
+# A lead with fewer fitted numbers than this names a mechanism.
+_SIMPLE = 10
+
+
+class Trial(NamedTuple):
+    """A sample, and what was withheld from it."""
+
+    sample: Sample
+    unseen: Sample
+    name: str
+
+    def left(self, predicted: Array) -> float:
+        """The typical row's mean square."""
+        rows = self.unseen.weights.any(axis=1)
+        return math.expm1(np.log1p(np.minimum(self.unseen.misfits(predicted)[rows], 1e30)).mean())
+
+    def share(self, predicted: Array) -> float:
+        before, after = (self.unseen.misfits(x) for x in (self.unseen.truth, predicted))
+        return float(np.clip(1 - after / before, 0, 1)[before > 0].mean())
+
+    def bears_out(self, predicted: Array) -> bool:
+        """Whether no more is left than a sound kernel leaves. Most of an error can go to a wrong cause, but not all."""
+        left, share = self.left(predicted), self.share(predicted)
+        values, truth, weights = self.unseen.values, self.unseen.truth, self.unseen.weights
+        if left <= _SOUND or (left <= _WITH_SHORTCUTS and share >= CLEAR_SHARE):
+            return True
+        # Where a kernel reads past a tensor's end, a few outputs cannot be predicted.
+        is_gross = np.abs(values - truth) * weights > _GROSS
+        is_hit = np.abs(values - predicted)[is_gross] * weights[is_gross] <= _WRONG
+        return bool(2 * len(is_hit) > np.count_nonzero(weights) and is_hit.mean() >= CLEAR_SHARE)
+
+    def is_better(self, first: Array, second: Array) -> bool:
+        """Whether the first is nearer by more than chance."""
+        values, weights = self.unseen.values, self.unseen.weights
+        logs = [np.log1p(np.nan_to_num(((values - x) * weights) ** 2, nan=1e30)) for x in (first, second)]
+        gains = (logs[1] - logs[0])[weights > 0]
+        return bool(gains.mean() > 3 * gains.std() / math.sqrt(len(gains)) and gains.mean() > 0.02)
+
+
+def _best_of(trial: Trial, leads: list[Lead]) -> tuple[Lead, list[str]]:
+    """The first, unless one with about as much freedom predicts better; and those that it ties with."""
+    close = [x for x in leads if x.freedom <= leads[0].freedom + 1 and x.freedom < DESCRIPTIVE]
+    best = next((x for x in close if trial.is_better(x.predicted, leads[0].predicted)), leads[0])
+    return best, [
+        x.name for x in close if x.name != best.name and not trial.is_better(best.predicted, x.predicted)
+    ]
+
+
+class Investigation:
+    def __init__(
+        self, judge: Judge, fitting: Fitting[Any] | None, values: Array, focus: Array | None
+    ) -> None:
+        """`values` is the kernel's output on the grid. Samples are drawn from the rows in `focus`."""
+        self.judge, self.fitting, self.values = judge, fitting, values
+        self._variance = careful_variance(judge.careful, judge.format)
+        self.trials = [self._trial(places) for places in self._wrong_places(focus)]
+        self.is_too_small = any(np.count_nonzero(x.unseen.weights) < _LEAST_HELD_OUT for x in self.trials)
+        self.trials = [x for x in self.trials if np.count_nonzero(x.unseen.weights) >= _LEAST_HELD_OUT]
+        self.rows = np.concatenate([np.zeros(0, int), *(x.sample.rows for x in self.trials)])
+        self._descriptions: set[str] = set()
+
+    def _wrong_places(self, focus: Array | None) -> Iterator[Array]:
+        """For each of the worst sequences: its worst rows, and others spread over those that are wrong."""
+        layout, fitting = self.judge.layout, self.fitting
+        squares = finite((layout.judged(self.values) - self.judge.careful.centre) ** 2 / self._variance)
+        means = squares.mean(axis=1)
+        is_wrong = (means > _SOUND) | (squares.max(axis=1) > _GROSS**2)
+        is_wrong = is_wrong if is_wrong.any() else means > np.median(means)
+        if focus is not None:
+            is_wrong &= focus[layout.rows % len(focus)]
+        owners = layout.sequences.ravel()[layout.rows] if fitting and fitting.spans_groups else layout.parts
+        count = fitting.sample_rows(self.judge.problem) if fitting else _USUAL_ROWS
+        totals = np.bincount(owners, is_wrong * np.log1p(means))
+        for owner in np.argsort(-totals)[: min(_MOST_SAMPLES, np.count_nonzero(totals))]:
+            places = np.flatnonzero(is_wrong & (owners == owner))
+            worst = places[np.argsort(-means[places])[: count // 4]]
+            others = np.random.default_rng(0).permutation(np.setdiff1d(places, worst))
+            yield np.sort(np.concatenate([worst, others[: count - len(worst)]]))
+
+    def _trial(self, places: Array) -> Trial:
+        judge, layout, random = self.judge, self.judge.layout, np.random.default_rng(0)
+        values, golden = (layout.judged(x)[places].astype(np.float64) for x in (self.values, judge.golden))
+        truth = judge.careful.centre[places]
+        # A recipe's own shortcuts are noise too, and larger values are rounded more coarsely.
+        variance = np.maximum(
+            self._variance[places], finite((golden - truth) ** 2).mean(axis=1, keepdims=True)
+        )
+        growth = finite((finite(values) ** 2).sum(axis=1) / (finite(truth) ** 2).sum(axis=1))[:, None]
+        variance = variance * np.maximum(growth, 1) + step(finite(values), judge.format) ** 2 / 12
+        weights = finite(variance**-0.5) * np.isfinite(values) * np.isfinite(truth)
+        values, truth = finite(values), finite(truth)
+        errors = np.abs(values - truth) * weights
+        if (errors > _WRONG).any() and np.median(errors[errors > _WRONG]) > _GROSS:
+            # In a partly wrong row, only the wrong part is to be explained.
+            weights *= (errors > _WRONG) | ((errors > _WRONG).mean(axis=1, keepdims=True) > CLEAR_SHARE)
+        columns = np.sort(np.argsort(~weights.any(axis=0), kind="stable")[:_MOST_COLUMNS])
+        values, truth, weights = (x[:, columns] for x in (values, truth, weights))
+        is_held, rows = random.random(weights.shape) < _HELD_OUT, layout.rows[places]
+        sequence = layout.sequences.ravel()[rows[0]]
+        return Trial(
+            Sample(rows, columns, np.where(is_held, truth, values), truth, weights * ~is_held),
+            Sample(rows, columns, values, truth, weights * is_held),
+            f"{judge.grid.sequence_noun} {sequence}" if layout.sequences.max() else "",
+        )
+
+    def _picked(self, out: Array) -> list[Array]:
+        """Each trial's part of what a replay gives in `rows`."""
+        ends = np.cumsum([len(x.sample.rows) for x in self.trials])
+        return [
+            out[end - len(x.sample.rows) : end, x.sample.columns]
+            for x, end in zip(self.trials, ends, strict=True)
+        ]
+
+    def bears_out(self, out: Array) -> bool:
+        """Whether a replay leaves only noise in most samples."""
+        holds = [trial.bears_out(x) for trial, x in zip(self.trials, self._picked(out), strict=True)]
+        return 2 * sum(holds) >= len(holds)
+
+    def is_description(self, suspect: Suspect) -> bool:
+        return suspect.name in self._descriptions
+
+    def suspects(self, rival: Array | None, is_gain: bool, where: str) -> list[Suspect]:
+        """The leads that hold, and that predict clearly better than the `rival` does."""
+        held = []
+        for number, trial in enumerate(self.trials):
+            progress.advance("fitting causes", number, len(self.trials))
+            held.append(self._held(trial, None if rival is None else self._picked(rival)[number], is_gain))
+        progress.advance("fitting causes", len(self.trials), len(self.trials))
+        # A mechanism that holds in every sample is believed before one that suits only this one.
+        support = collections.Counter(
+            x for leads in held for x in {y.name for y in leads if y.freedom < _SIMPLE}
+        )
+        found: dict[str, list[tuple[Trial, Lead, list[str]]]] = {}
+        for trial, leads in zip(self.trials, held, strict=True):
+            leads.sort(key=lambda x: (-support[x.name], x.freedom, trial.left(x.predicted)))
+            if leads:
+                best, ties = _best_of(trial, leads)
+                found.setdefault(best.name, []).append((trial, best, ties))
+        self._descriptions = {name for name, x in found.items() if x[0][1].freedom >= DESCRIPTIVE}
+        ranked = sorted(found, key=lambda name: (name in self._descriptions, -len(found[name])))
+        return [self._suspect(found[name], where) for name in ranked]
+
+    def _held(self, trial: Trial, rival: Array | None, is_gain: bool) -> list[Lead]:
+        """The leads that predict as well as any."""
+        leads = list(self.fitting.leads(self.judge.problem, trial.sample)) if self.fitting else []
+        leads += general_leads(trial.sample, self.judge.grid, self.judge.golden, self.values)
+        leads = [
+            x
+            for x in leads
+            if trial.bears_out(x.predicted) and trial.is_better(x.predicted, trial.unseen.truth)
+        ]
+        if not leads:
+            return []
+        nearest = min(leads, key=lambda lead: trial.left(lead.predicted)).predicted
+        before, least = trial.left(trial.unseen.truth), trial.left(nearest)
+        # A lead with more freedom also fits a careful kernel's own errors of gain.
+        margin = min(max(_SOUND - least, least / 2), (before - least) / 10)
+
+        def is_as_good(predicted: Array) -> bool:
+            return trial.left(predicted) <= least + margin or not trial.is_better(nearest, predicted)
+
+        leads = [lead for lead in leads if is_as_good(lead.predicted)]
+        if rival is None or not is_as_good(rival):
+            return leads
+        # A fitted gain yields to a mechanism that has less freedom, or little more and predicts better.
+        return [x for x in leads if is_gain and x.freedom < 1 + trial.is_better(x.predicted, rival)]
+
+    def _suspect(self, alike: list[tuple[Trial, Lead, list[str]]], where: str) -> Suspect:
+        forms = list(dict.fromkeys(lead.form for _, lead, _ in alike))
+        if len(forms) > 1:
+            forms = [f"{trial.name}: {lead.form}".removeprefix(": ") for trial, lead, _ in alike]
+        share = sum(trial.share(lead.predicted) for trial, lead, _ in alike) / len(self.trials)
+        ties = tuple(x for x in dict.fromkeys(alike[0][2]) if all(x in others for _, _, others in alike))
+        lead = alike[0][1]
+        return Suspect(
+            lead.name, lead.description, listed(forms) + f"; in {where}" * bool(where), share, ties, True
+        )
+
+    def by_term(self) -> tuple[str, Array] | None:
+        """For each row of the first sample and each term: the error along its bin of terms, over the row's size."""
+        if not (self.fitting and self.trials):
+            return None
+        sample, rows = self.trials[0].sample, []
+        for terms, values, truth, weights in zip(
+            self.fitting.terms(self.judge.problem, sample),
+            sample.values,
+            sample.truth,
+            sample.weights,
+            strict=True,
+        ):
+            count = min(_VIEW_BINS, max(np.count_nonzero(weights) // 3, 1))
+            width = 1 << ((len(terms) - 1) // count).bit_length()
+            bins = np.add.reduceat(finite(terms), np.arange(0, len(terms), width))
+            # Where the bins add up to nothing, as attention's do, only the differences of their factors count.
+            factors = least_squares((bins * weights).T, (values - truth) * weights)
+            factors -= np.median(factors) * np.allclose(bins.sum(axis=0), 0, atol=1e-6 * np.abs(bins).max())
+            along = factors * np.linalg.norm(bins, axis=1) / np.linalg.norm(truth)
+            rows.append(np.abs(finite(along)).repeat(width)[: len(terms)])
+        return self.fitting.term_noun, np.stack(rows)

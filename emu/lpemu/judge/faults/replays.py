@@ -1,0 +1,167 @@
+"""Replays the catalogue of faults, and ranks them by how much of an output's error each accounts for."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lpemu.base import progress
+from lpemu.core.compute import emulate
+from lpemu.core.fault import Fault
+from lpemu.core.focus import focused
+from lpemu.core.recipe import Recipe
+from lpemu.core.registry import kind_of
+from lpemu.core.result import Result
+from lpemu.formats.arrays import Array
+from lpemu.formats.convert import to_float32
+from lpemu.judge.faults.catalogue import faults_for
+from lpemu.judge.faults.explanation import CLEAR_SHARE, Suspect
+from lpemu.judge.faults.output import scaled
+from lpemu.judge.faults.shape import relative_errors
+from lpemu.judge.statistical import Judge
+
+# A fault that is not clear fits if it removes a fair share of the error, at about its own strength, and leaves no
+# more than a sound kernel's noise.
+_FAIR_SHARE, _STRENGTHS, _SIGNIFICANT = 0.02, (0.7, 1.4), 5.0
+# Two fits are told apart if the worse leaves this much more, beyond this many standard errors.
+_TIE_SHARE, _TIE_ERRORS = 1e-6, 3.0
+_FLOOR_BIAS = 0.02
+
+
+class Fit(NamedTuple):
+    fault: Fault
+    form: str
+    # Each row's squared error that the fault leaves.
+    left: Array
+    strength: float
+    # What it gives in the rows that were asked for, as [rows, columns].
+    out: Array
+
+
+class Replays:
+    """An output's distance from replays, row by row, so that no large row outweighs the others."""
+
+    def __init__(
+        self,
+        judge: Judge,
+        recipe: Recipe,
+        seen: tuple[Array, Array | None],
+        scales: Array,
+        focus: Array | None,
+    ) -> None:
+        """`seen` is what the judge read, and `scales` each row's size. Only the rows in `focus` are replayed."""
+        self.judge, self.recipe, self.focus = judge, recipe, focus
+        self._rows = slice(None) if focus is None else focus
+        self.values, self.scales = seen[0][:, self._rows], scales[:, self._rows]
+        self.summary = None if seen[1] is None else seen[1][:, self._rows]
+        self.correct = judge.emulation or emulate(judge.problem, recipe)
+        self.unexplained = self._residual(self.correct)
+        self.before = _energy(self.unexplained)
+
+    def _on_grid(self, out: Array) -> Array:
+        is_judged = self.judge.layout.sequences[:, self._rows, None] >= 0
+        return np.where(is_judged, to_float32(self.judge.grid.arrange(out)[:, self._rows]), 0)
+
+    def _residual(self, result: Result) -> Array:
+        errors = np.clip(relative_errors(self.values, self._on_grid(result.out), self.scales), -4, 4)
+        if self.judge.statement.unknown and errors.shape[-1] > 8:
+            # A flooring accumulator lowers whole rows, which must not count for or against a fault.
+            errors -= np.clip(errors.mean(axis=-1, keepdims=True), -_FLOOR_BIAS, 0)
+        errors *= np.float32(errors.shape[-1] ** -0.5)
+        if self.summary is None:
+            return errors
+        replayed = self.judge.summary_values(result.outputs.get(self.judge.summary_name))
+        of_summary = np.zeros_like(errors[..., :1])
+        if replayed is not None:
+            of_summary = relative_errors(
+                self.summary[..., None], replayed[:, self._rows, None], 1 + 0 * self.scales
+            )
+        return np.concatenate([errors, np.clip(of_summary, -4, 4)], axis=-1)
+
+    def gain(self) -> float:
+        assert self.correct.unrounded is not None
+        expected, values = (
+            np.nan_to_num(x / self.scales[..., None], posinf=0, neginf=0)
+            for x in (self._on_grid(self.correct.unrounded), self.values)
+        )
+        energy = np.vdot(expected.astype(np.float64), expected)
+        return float(np.vdot(values.astype(np.float64), expected) / energy) if energy else 1.0
+
+    def fits(self, kept_rows: Array) -> list[Fit]:
+        """Each fault's best form, the nearest first. `kept_rows` count through the groups, and lie in focus."""
+        with focused(self.focus):
+            return sorted(self._best_forms(kept_rows), key=lambda fit: fit.left.sum())
+
+    def _best_forms(self, kept_rows: Array) -> Iterator[Fit]:
+        problem, recipe, correct = self.judge.problem, self.recipe, self.correct
+        faults, kept = faults_for(problem.kind), np.divmod(kept_rows, self.judge.layout.shape[1])
+        for done, fault in enumerate(faults.values()):
+            progress.advance("replaying faults", done, len(faults))
+            forms = fault.forms(problem, recipe, correct)
+            if fault.name == "gain":
+                forms = iter([(f"× {self.gain():.5g}", scaled(problem, recipe, correct, self.gain()))])
+            fits = []
+            for form, result in forms:
+                residual = self._residual(result)
+                effect = self.unexplained - residual
+                if size := _energy(effect).sum():
+                    strength = np.einsum("grd,grd->", effect, self.unexplained, dtype=np.float64) / size
+                    out = to_float32(self.judge.grid.arrange(result.out)[kept])
+                    fits.append(Fit(fault, form, _energy(residual), float(strength), out))
+            if fits:
+                yield min(fits, key=lambda fit: fit.left.sum())
+        progress.advance("replaying faults", len(faults), len(faults))
+
+    def share(self, fit: Fit) -> float:
+        return float(1 - fit.left.sum() / self.before.sum())
+
+    def is_fair(self, fit: Fit, sound_noise: float) -> bool:
+        gained = self.before - fit.left
+        return bool(
+            self.share(fit) >= _FAIR_SHARE
+            and _STRENGTHS[0] <= fit.strength <= _STRENGTHS[1]
+            and gained.sum()
+            > min(_SIGNIFICANT, math.sqrt(np.count_nonzero(gained)) / 2) * math.sqrt(gained @ gained)
+            and math.sqrt(fit.left[self.before > 0].mean()) <= sound_noise
+        )
+
+    def _tied(self, first: Fit, second: Fit) -> bool:
+        difference = first.left - second.left
+        spread = math.sqrt(((difference - difference.mean()) ** 2).sum())
+        # A few rows that one fit explains and the other does not are evidence, however many rows agree.
+        chance = min(_TIE_ERRORS * spread, min(first.left.sum(), second.left.sum()))
+        return bool(abs(difference.sum()) <= _TIE_SHARE * self.before.sum() + chance)
+
+    def ranked(self, fits: Sequence[Fit]) -> list[tuple[Fit, Suspect]]:
+        if len(fits) > 1 and fits[0].fault.name == "gain" and self._tied(*fits[:2]):
+            # A fitted gain has a free parameter, so a mechanism that does as well is the better account.
+            fits = [fits[1], fits[0], *fits[2:]]
+        ties = [tuple(x.fault.name for x in fits if x is not fit and self._tied(fit, x)) for fit in fits]
+        return [
+            (fit, Suspect(fit.fault.name, fit.fault.description, fit.form, self.share(fit), own))
+            for fit, own in zip(fits, ties, strict=True)
+            # What a better suspect has refuted is no suspect.
+            if fit is fits[0] or self._tied(fit, fits[0]) or fit.left.sum() < 4 * fits[0].left.sum()
+        ]
+
+    def nearer_recipe(self) -> list[str]:
+        """Of the named recipes for this GPU, the one that the output clearly follows, unless that is the given one."""
+        problem, replayed = self.judge.problem, self.recipe
+        distances = {replayed.name: self.before.sum()}
+        for name, named in kind_of(problem).emulated("faults are replayed").recipes.items():
+            if named.target.name == replayed.target.name and name != replayed.name:
+                with contextlib.suppress(ValueError), focused(self.focus):
+                    distances[name] = _energy(self._residual(emulate(problem, named))).sum()
+        nearest, *others = sorted(distances, key=distances.__getitem__)
+        refuted = [name for name in others if distances[nearest] < (1 - CLEAR_SHARE) * distances[name]]
+        if not refuted or (self.judge.recipe and replayed.name not in refuted):
+            return []
+        how = "" if distances[nearest] else " bit for bit"
+        return [f"The output follows the recipe {nearest}{how}, and not {' or '.join(refuted)}."]
+
+
+def _energy(residual: Array) -> Array:
+    energy: Array = np.einsum("...d,...d->...", residual, residual, dtype=np.float64).ravel()
+    return energy

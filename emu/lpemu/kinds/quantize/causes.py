@@ -1,0 +1,198 @@
+"""The causes of a quantizer's wrong output that are fitted to it. Each is fitted on every second wrong place."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from lpemu.core.fault import Fault, Forms
+from lpemu.core.lead import span
+from lpemu.core.outputs import output_values
+from lpemu.core.result import Result
+from lpemu.formats.arrays import Array
+from lpemu.formats.convert import cast
+from lpemu.judge.faults.misreadings import misread_scales
+from lpemu.kinds.quantize.compare import compare
+from lpemu.kinds.quantize.problem import Quantize
+from lpemu.kinds.quantize.truth import (
+    codes_for,
+    peaks_of,
+    quotients,
+    result_of,
+    scales_for,
+    true_scales,
+    values_of,
+)
+
+_Changes = Iterator[tuple[str, Array]]
+
+
+def fitted_faults(problem: Quantize, outputs: Mapping[str, Any]) -> Iterator[Fault]:
+    found = {
+        name: output_values(x, name, problem.outputs[name]).astype(np.float64) for name, x in outputs.items()
+    }
+    wrong, own, right = (
+        {name: x.wrong for name, x in compare(problem, outputs).items()},
+        found.get("scales"),
+        true_scales(problem),
+    )
+
+    def of_scales(name: str, description: str, changes: _Changes) -> Fault:
+        def replay(*_: object) -> Forms:
+            for form, scales in changes:
+                with contextlib.suppress(ValueError):
+                    yield form, result_of(problem, codes_for(problem, quotients(problem, scales)), scales)
+                    stored = result_of(problem, codes_for(problem, quotients(problem, right)), scales)
+                    yield f"{form}, but only as they are stored", stored
+
+        return Fault(name, description, replay)
+
+    def of_codes(name: str, description: str, changes: _Changes) -> Fault:
+        def replay(*_: object) -> Forms:
+            for form, exact in changes:
+                yield form, result_of(problem, codes_for(problem, np.nan_to_num(exact)), own)
+
+        return Fault(name, description, replay)
+
+    if own is not None and right is not None and wrong["scales"].any():
+        half = _half(wrong["scales"])
+        yield of_scales(
+            "wrong-peak",
+            "A scale follows from another number than its group's largest magnitude",
+            _peaks(problem, own, half),
+        )
+        yield of_scales(
+            "scale-factor", "The scales are off by one factor", _factor(problem, own, right, half)
+        )
+        yield of_scales(
+            "scales-misplaced", "The scales are other groups', or are changed", _misread(right, "they")
+        )
+    elif wrong["codes"].any():
+        exact = quotients(problem, own)
+        yield of_codes(
+            "codes-altered",
+            "The quotient is changed before it is rounded",
+            _quotients(problem, exact, found["codes"], _half(wrong["codes"])),
+        )
+        if own is not None:
+            divided = ((form, quotients(problem, x)) for form, x in _misread(own, "the divisors"))
+            yield of_codes("codes-misscaled", "The codes are made with other scales than are stored", divided)
+    yield from _unwritten(problem, found, wrong)
+
+
+def _half(wrong: Array) -> tuple[Array, ...]:
+    return tuple(index[::2] for index in np.nonzero(wrong))
+
+
+def _misread(scales: Array, subject: str) -> _Changes:
+    nouns = ("matrix",) * scales.ndim + ("row", "group")
+    return (
+        (f"{subject} {how}", x) for _, how, x in misread_scales(scales, nouns[len(nouns) - scales.ndim :])
+    )
+
+
+def _peaks(problem: Quantize, own: Array, half: tuple[Array, ...]) -> _Changes:
+    x, right = values_of(problem), peaks_of(problem)
+    peaks = {"the largest value, with its sign": np.maximum(problem.grouped(x).max(axis=-1), 0)}
+    for axis, extent in ((axis, extent) for axis, extent in enumerate(problem.extents) if extent > 1):
+        place = np.indices(x.shape, sparse=True)[axis] % extent
+        ends = {
+            extent - 1,
+            extent // 2,
+            extent // 4,
+            *((extent - 1) // (1 << level) << level for level in range(3, 11)),
+        }
+        ends |= {1 << level for level in range(extent.bit_length() - 1)}
+        parts = {f"the first {end}": place < end for end in sorted(ends - {0})}
+        parts |= {f"those from {end} on": place >= end for end in sorted(ends - {0})}
+        parts |= {"the even ones": place % 2 == 0, "the odd ones": place % 2 == 1}
+        for words, kept in parts.items():
+            peaks[f"only {words} of a group's {extent} along axis {axis}"] = problem.grouped(
+                np.abs(x) * kept
+            ).max(axis=-1)
+    for axis in (axis for axis, extent in enumerate(right.shape) if extent > 1):
+        pairs = np.minimum(np.arange(right.shape[axis]) ^ 1, right.shape[axis] - 1)
+        peaks[f"a maximum that is not reset along axis {axis}"] = np.maximum.accumulate(right, axis)
+        peaks[f"two groups together along axis {axis}"] = np.maximum(right, right.take(pairs, axis))
+        peaks[f"all groups together along axis {axis}"] = right * 0 + right.max(axis, keepdims=True)
+    if overrun := -x.shape[-1] % problem.extents[-1]:
+        ends_of_rows = np.arange(x.shape[-1], x.size + 1, x.shape[-1])[:, None] + np.arange(overrun)
+        more, extended = np.pad(np.abs(x).ravel(), (0, overrun))[ends_of_rows].max(axis=1), np.abs(x)
+        extended[..., -1] = np.maximum(extended[..., -1], more.reshape(x.shape[:-1]))
+        peaks["a ragged last group that runs on into the next row"] = problem.grouped(extended).max(axis=-1)
+    implied = float(np.median(own[half])) * problem.peak_code * (problem.tensor_scale or 1)
+    peaks[f"no less than {implied:.4g}"], peaks[f"no more than {implied:.4g}"] = (
+        np.fmax(right, implied),
+        np.fmin(right, implied),
+    )
+    peaks[f"always {implied:.4g}"] = np.full_like(right, implied)
+    excess = float(np.median((own * problem.peak_code - right)[half]))
+    peaks[f"plus an epsilon of {excess:.3g}"] = np.abs(right + excess)
+    return ((form, scales_for(problem, found)) for form, found in peaks.items())
+
+
+def _factor(problem: Quantize, own: Array, right: Array, half: tuple[Array, ...]) -> _Changes:
+    factor = float(np.median((own / right)[half]))
+    if 0 < factor < np.inf:
+        yield f"× {factor:.5g}, as if the largest code were {problem.peak_code / factor:.5g}", right * factor
+        # Narrow scales are rounded, so their ratios tell the factor only roughly.
+        for code in np.unique(
+            np.abs(cast(problem.peak_code / factor * 2 ** np.linspace(-1, 1, 33), "e4m3fn", saturate=True))
+        ):
+            yield (
+                f"as if the largest code were {code}",
+                scales_for(problem, peaks_of(problem) * problem.peak_code / float(code)),
+            )
+    if problem.tensor_scale is not None:
+        yield (
+            "the tensor scale is left out of them",
+            scales_for(dataclasses.replace(problem, tensor_scale=None), peaks_of(problem)),
+        )
+
+
+def _quotients(problem: Quantize, exact: Array, codes: Array, half: tuple[Array, ...]) -> _Changes:
+    limit, format = float(np.nanmax(np.abs(codes[half]), initial=0)), problem.format
+    yield f"clamped to ±{limit:g}", np.clip(exact, -limit, limit)
+    yield "subnormal codes are flushed to zero", np.where(np.abs(exact) < format.min_normal, 0 * exact, exact)
+    rounded = codes_for(problem, exact).astype(np.float64)
+    yield (
+        "subnormal codes are flushed to zero after the rounding",
+        np.where(np.abs(rounded) < format.min_normal, 0 * exact, exact),
+    )
+    yield "without its sign", np.abs(exact)
+    yield "rounded to a whole number", np.rint(exact)
+    for name in ("fp16", "e4m3fn", "e5m2"):
+        yield f"rounded to {name} first", cast(exact, name, saturate=True).astype(np.float64)
+    yield "rounded toward −Inf", cast(exact, format, "down", True).astype(np.float64)
+    yield "rounded toward +Inf", cast(exact, format, "up", True).astype(np.float64)
+    fitted = float(np.nanmedian((codes / exact)[half]))
+    for factor in (
+        2.0 ** np.rint(np.log2(abs(fitted))),
+        problem.tensor_scale or 1,
+        1 / (problem.tensor_scale or 1),
+        fitted,
+    ):
+        yield f"× {factor:.4g}", exact * factor
+    for axis, shift in ((axis, shift) for axis in range(exact.ndim) for shift in (-1, 1)):
+        yield f"moved by {shift:+} along axis {axis}", np.roll(exact, shift, axis)
+
+
+def _unwritten(problem: Quantize, found: Mapping[str, Array], wrong: Mapping[str, Array]) -> Iterator[Fault]:
+    """The wrong places of an output must fill a box, and hold one value."""
+    name = "scales" if "scales" in wrong and wrong["scales"].any() else "codes"
+    if not wrong[name].any():
+        return
+    box = tuple(slice(index.min(), index.max() + 1) for index in np.nonzero(wrong[name]))
+    value = found[name][_half(wrong[name])][0]
+    if found[name][box].size > 1 and np.array_equal(
+        found[name][box], np.full_like(found[name][box], value), True
+    ):
+        where = ", ".join(f"{span('place', x.start, x.stop)} of axis {axis}" for axis, x in enumerate(box))
+        result = Result.of({x: cast(y, problem.outputs[x].format) for x, y in found.items()})
+        yield Fault(
+            "output-unwritten",
+            "These outputs are never written",
+            lambda *_: [(f"the {name} hold {value:g} in {where}", result)],
+        )
