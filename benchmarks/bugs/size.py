@@ -1,4 +1,7 @@
-"""Times `lpemu check` and `lpemu explain` on a wrong output of real size: `python -m benchmarks.bugs.size [HEADS] [LENGTH]`."""
+"""Times `lpemu check` and `lpemu explain` on a wrong output of real size.
+
+python -m benchmarks.bugs.size [HEADS] [LENGTH]
+"""
 
 import itertools
 import subprocess
@@ -38,7 +41,8 @@ def main(heads=32, length=8192):
         )
     print(*(line for line in lines if not line.startswith("lpemu: ")), sep="")
     print(
-        f"check {checking:.0f} s; explain {explaining:.0f} s, {explaining / checking:.2f}×; silent for {silence:.1f} s at most"
+        f"check {checking:.0f} s; explain {explaining:.0f} s, {explaining / checking:.2f}×; "
+        f"silent for {silence:.1f} s at most"
     )
 
 

@@ -53,6 +53,8 @@ RECIPE_FIELDS = {
     "row_tile": ({"mask": "t"}, {"key_tile": 32}, 128),
     "key_tile": ({}, {}, 32),
     "key_order": ({}, {}, "descending"),
+    "skips_hidden_tiles": ({"mask": "b:20,0"}, {"key_tile": 32}, False),
+    "unfused_keys": ({}, {}, (3,)),
     "splits": ({}, {}, 2),
     "split_by": ({}, {"splits": 2}, "tiles"),
     "default_scale": ({}, {}, "float64"),

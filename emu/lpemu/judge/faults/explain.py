@@ -150,7 +150,7 @@ class _Inquiry:
             # A fitted gain takes up most of a coarse accumulator's error, and would hide the cause.
             fits = [fit for fit in fits if fit.fault.name != "gain"]
         if lost.any() and _holds_nan(judge.problem):
-            fits = [fit for fit in fits if np.isfinite(fit.out).all()]
+            fits = [fit for fit in fits if not fit.makes_nan]
         partial = [
             f"{x.fault.name} ({replays.share(x):.0%})" for x in fits if replays.share(x) >= _PARTIAL_SHARE
         ]

@@ -168,6 +168,13 @@ class Investigation:
 
     def _held(self, trial: Trial, rival: Array | None, is_gain: bool) -> list[Lead]:
         """The leads that predict as well as any."""
+        if (
+            rival is not None
+            and not is_gain
+            and trial.left(rival) <= _SOUND
+            and trial.share(rival) >= CLEAR_SHARE
+        ):
+            return []
         leads = list(self.fitting.leads(self.judge.problem, trial.sample)) if self.fitting else []
         leads += general_leads(trial.sample, self.judge.grid, self.judge.golden, self.values)
         leads = [
@@ -214,7 +221,7 @@ class Investigation:
             sample.weights,
             strict=True,
         ):
-            count = min(_VIEW_BINS, max(np.count_nonzero(weights) // 3, 1))
+            count = min(_VIEW_BINS, max(int(np.count_nonzero(weights)) // 3, 1))
             width = 1 << ((len(terms) - 1) // count).bit_length()
             bins = np.add.reduceat(finite(terms), np.arange(0, len(terms), width))
             # Where the bins add up to nothing, as attention's do, only the differences of their factors count.

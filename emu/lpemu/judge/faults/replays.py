@@ -38,6 +38,7 @@ class Fit(NamedTuple):
     strength: float
     # What it gives in the rows that were asked for, as [rows, columns].
     out: Array
+    makes_nan: bool
 
 
 class Replays:
@@ -109,7 +110,8 @@ class Replays:
                 if size := _energy(effect).sum():
                     strength = np.einsum("grd,grd->", effect, self.unexplained, dtype=np.float64) / size
                     out = to_float32(self.judge.grid.arrange(result.out)[kept])
-                    fits.append(Fit(fault, form, _energy(residual), float(strength), out))
+                    makes_nan = bool((np.isnan(self._on_grid(result.out)) & np.isnan(self.values)).any())
+                    fits.append(Fit(fault, form, _energy(residual), float(strength), out, makes_nan))
             if fits:
                 yield min(fits, key=lambda fit: fit.left.sum())
         progress.advance("replaying faults", len(faults), len(faults))

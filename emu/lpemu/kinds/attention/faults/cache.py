@@ -26,7 +26,7 @@ def _wrong_page(problem: Attention, recipe: ResolvedAttention, correct: Result) 
     for how, wrong in tables.items():
         # The unused descales of a pool may be anything, but those of a problem must be numbers.
         descales: dict[str, Any] = {
-            name: np.abs(np.nan_to_num(descale))
+            name: np.where(np.isfinite(descale) & (descale > 0), descale, 1)
             for name in ("k_descale", "v_descale")
             if (descale := getattr(problem, name)) is not None
         }
