@@ -65,6 +65,8 @@ class Trial(NamedTuple):
 
 def _best_of(trial: Trial, leads: list[Lead]) -> tuple[Lead, list[str]]:
     """The first, unless one with about as much freedom predicts better; and those that it ties with."""
+    if not leads[0].freedom:
+        return leads[0], []
     close = [x for x in leads if x.freedom <= leads[0].freedom + 1 and x.freedom < DESCRIPTIVE]
     best = next((x for x in close if trial.is_better(x.predicted, leads[0].predicted)), leads[0])
     return best, [
@@ -158,7 +160,7 @@ class Investigation:
         )
         found: dict[str, list[tuple[Trial, Lead, list[str]]]] = {}
         for trial, leads in zip(self.trials, held, strict=True):
-            leads.sort(key=lambda x: (-support[x.name], x.freedom, trial.left(x.predicted)))
+            leads.sort(key=lambda x: (x.freedom > 0, -support[x.name], x.freedom, trial.left(x.predicted)))
             if leads:
                 best, ties = _best_of(trial, leads)
                 found.setdefault(best.name, []).append((trial, best, ties))

@@ -7,7 +7,7 @@ import numpy as np
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import cast
 
-_LONGEST_TILE = 256
+_LONGEST_TILE, _MOST_SPLITS = 256, 8
 ORDER_MIX_UPS = ("stored by rows and read by columns", "stored by columns and read by rows")
 
 
@@ -38,6 +38,9 @@ def misindexings(extent: int, noun: str) -> Iterator[tuple[str, Array]]:
             f"{noun} i without its bit of {tile}": i & ~tile,
             f"{noun} i xor {tile}": i ^ tile,
         }
+    for count in range(2, min(extent, _MOST_SPLITS) + 1):
+        part = -(-extent // count)
+        sources[f"{noun} i mod {part}"] = i % part
     tried = {i.tobytes()}
     for words, source in ((words, np.minimum(x, extent - 1)) for words, x in sources.items()):
         if source.tobytes() not in tried:

@@ -34,8 +34,9 @@ def general_leads(sample: Sample, grid: Grid, expected: Array, found: Array) -> 
 def _changed_values(sample: Sample) -> Iterator[Lead]:
     seen, truth = sample.values[sample.weights > 0], sample.truth
     constant, limit = float(np.median(seen)), float(np.abs(seen).max())
+    # Many mechanisms can give zeros, as by reading past a tensor's end, and zeros bear none of them out.
     description = "These outputs are never written, or nothing is summed into them"
-    yield Lead("output-unwritten", description, f"they hold {constant:.5g}", np.full_like(truth, constant), 1)
+    yield Lead("output-unwritten", description, f"they hold {constant:.5g}", np.full_like(truth, constant), 0)
     changes = {
         f"clamped to ±{limit:.5g}": np.clip(truth, -limit, limit),
         "clamped at zero from below": np.maximum(truth, 0),

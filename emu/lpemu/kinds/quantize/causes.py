@@ -77,7 +77,12 @@ def fitted_faults(problem: Quantize, outputs: Mapping[str, Any]) -> Iterator[Fau
             _quotients(problem, exact, found["codes"], _half(wrong["codes"])),
         )
         if own is not None:
-            divided = ((form, quotients(problem, x)) for form, x in _misread(own, "the divisors"))
+            unrounded = peaks_of(problem) / problem.peak_code / (problem.tensor_scale or 1)
+            divisors = [
+                ("the divisors are not rounded to the scales' format", unrounded),
+                *_misread(own, "the divisors"),
+            ]
+            divided = ((form, quotients(problem, x)) for form, x in divisors)
             yield of_codes("codes-misscaled", "The codes are made with other scales than are stored", divided)
     yield from _unwritten(problem, found, wrong)
 

@@ -52,6 +52,9 @@ class _Keys:
         is_extra = np.hstack(
             [~rows.seen, np.tile(~np.isin(places[2 * count :], places[:count]), (len(logits), 1))]
         )
+        # A table's unused entries may name one page again and again.
+        is_first = np.isin(np.arange(len(self.places)), np.unique(self.places, return_index=True)[1])
+        is_extra[:, count : len(self.places)] &= is_first[count:]
         shift = np.where(np.isfinite(rows.lse), rows.lse, 0)
         self.weights = np.hstack(
             [rows.weights, is_extra * np.exp(np.minimum(logits - shift, _MOST_LOG_WEIGHT))]

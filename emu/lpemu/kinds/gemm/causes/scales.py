@@ -14,7 +14,7 @@ from lpemu.judge.noise import finite
 from lpemu.kinds.gemm.causes.product import Product
 
 _OTHER_SCALES = "The kernel uses other scales than the problem's"
-_MOST_BLOCKS = 128
+_MOST_BLOCKS = 64
 
 
 class _Scales(NamedTuple):
@@ -81,6 +81,34 @@ def scale_leads(product: Product) -> Iterator[Lead]:
         yield Lead(f"scales-{word}", _OTHER_SCALES, form, predicted, 0.25)
     for name, x in scales.items():
         yield from _solved_scales(product, name, x)
+    for names in ("a", "b", "ab"):
+        if all(name in scales for name in names) and len({scales[name].block for name in names}) == 1:
+            yield from _other_blocks(product, {name: scales[name] for name in names})
+
+
+def _other_blocks(product: Product, scales: dict[str, _Scales]) -> Iterator[Lead]:
+    """Chooses for each block of K in turn the block whose scales fit it best."""
+    sample, first = product.sample, next(iter(scales.values()))
+    if not 1 < (count := first.stored.shape[2]) <= _MOST_BLOCKS:
+        return
+    a, b = (scales[x].own(scales[x].stored).T if x in scales else np.ones((count, 1)) for x in "ab")
+    both = np.broadcast_to(a[:, :, None] * b[:, None], (count, *sample.truth.shape))
+    unscaled, sources, predicted = (
+        finite(product.by_blocks(first.block) / both),
+        np.arange(count),
+        sample.truth,
+    )
+    for block in 2 * list(range(count)):
+        rest = predicted - unscaled[block] * both[sources[block]]
+        target, term = (sample.values - rest) * sample.weights, unscaled[block] * sample.weights
+        costs = np.einsum("brc,brc,rc->b", both, both, term**2) - 2 * np.einsum(
+            "brc,rc->b", both, term * target
+        )
+        sources[block] = block if costs[block] == costs.min() else costs.argmin()
+        predicted = rest + unscaled[block] * both[sources[block]]
+    names = " and ".join(scales).upper()
+    moves = [f"block {x} of {names} uses block {y}'s" for x, y in enumerate(sources) if x != y]
+    yield Lead("scales-misindexed", _OTHER_SCALES, listed(moves), predicted, 2)
 
 
 def _solved_scales(product: Product, name: str, scales: _Scales) -> Iterator[Lead]:
@@ -95,26 +123,15 @@ def _solved_scales(product: Product, name: str, scales: _Scales) -> Iterator[Lea
     if not known.any():
         return
 
-    def with_scales(own: Array) -> Array:
-        return product.out(**{name: operand * scales.factors(own, product.problem.k)})
-
-    def nearest(found: Array, candidates: Array) -> Array:
-        """For each row of `found`, which has as many entries as each candidate. A tie goes to the same number."""
-        distances = np.log1p(1e2 * finite(np.abs(found[:, None] / candidates - 1))).sum(axis=-1)
-        return np.asarray(distances.argmin(axis=1))
-
-    blocks = nearest(used[known].T, matrix[lines[known]].T)
-    moves = [f"block {x} of {name.upper()} uses block {y}'s" for x, y in enumerate(blocks) if x != y]
-    yield Lead(
-        "scales-misindexed", _OTHER_SCALES, listed(moves), with_scales(matrix[scales.lines][:, blocks]), 2
-    )
-    sources = np.where(known, [nearest(row[None], matrix)[0] for row in used], lines)
+    nearest = [np.log1p(1e2 * finite(np.abs(row / matrix - 1))).sum(axis=1).argmin() for row in used]
+    sources, noun = np.where(known, nearest, lines), scales.noun
     moves = [
-        f"{scales.noun} {x} of {name.upper()} uses {scales.noun} {y}'s"
+        f"{noun} {x} of {name.upper()} uses {noun} {y}'s"
         for x, y in zip(lines, sources, strict=True)
         if x != y
     ]
-    yield Lead("scales-misindexed", _OTHER_SCALES, listed(moves), with_scales(matrix[sources[owners]]), 2.5)
+    moved = operand * scales.factors(matrix[sources[owners]], product.problem.k)
+    yield Lead("scales-misindexed", _OTHER_SCALES, listed(moves), product.out(**{name: moved}), 2.5)
     wrong = np.flatnonzero(np.quantile(np.abs(factors[known] - 1), 0.8, axis=0) > 0.05)
     low, high = np.quantile(factors[known][:, wrong] if len(wrong) else factors[known], [0.05, 0.95])
     where = "every block" if len(wrong) in (0, factors.shape[1]) else f"block {', '.join(map(str, wrong))}"
