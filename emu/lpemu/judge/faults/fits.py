@@ -10,6 +10,7 @@ import numpy as np
 from lpemu.base import progress
 from lpemu.core.lead import Fitting, Lead, Sample, least_squares, listed
 from lpemu.formats.arrays import Array
+from lpemu.formats.convert import cast
 from lpemu.formats.devices import step
 from lpemu.judge import constants
 from lpemu.judge.faults.explanation import CLEAR_SHARE, Suspect
@@ -178,12 +179,10 @@ class Investigation:
         ):
             return []
         leads = list(self.fitting.leads(self.judge.problem, trial.sample)) if self.fitting else []
+        # The rounded truth is nearer to any output than the truth is, and that is no finding.
+        golden = cast(trial.sample.truth, self.judge.format, saturate=True).astype(np.float64)
         leads += general_leads(trial.sample, self.judge.grid, self.judge.golden, self.values)
-        leads = [
-            x
-            for x in leads
-            if trial.bears_out(x.predicted) and trial.is_better(x.predicted, trial.unseen.truth)
-        ]
+        leads = [x for x in leads if trial.bears_out(x.predicted) and trial.is_better(x.predicted, golden)]
         if not leads:
             return []
         nearest = min(leads, key=lambda lead: trial.left(lead.predicted)).predicted
