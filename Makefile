@@ -4,7 +4,7 @@ DEVICE_LIBS ?= /opt/rocm/amdgcn/bitcode
 # Benchmarks time one thread, with the BLAS kernels that suit this CPU.
 ONE_THREAD := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 
-.PHONY: demo test lint peers bench bench-verdicts machine-code exhaustive
+.PHONY: demo test lint peers bench bench-verdicts bench-explain machine-code exhaustive
 
 demo: .venv/installed
 	$(BIN)/lpemu demo
@@ -28,6 +28,11 @@ bench-verdicts: peers
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.others
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.ck_matrix
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.serving 100 gfx950
+
+bench-explain: peers
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.bugs held_out
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.bugs correct
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.bugs.size
 
 machine-code: peers
 	$(BIN)/python -m benchmarks.machine_code.triton_corpus

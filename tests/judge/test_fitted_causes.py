@@ -9,6 +9,7 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import lpemu as lp
+from benchmarks.bugs.development import BUGS
 from lpemu.cli.main import main
 from lpemu.cli.terminal import TerminalListener
 from lpemu.core.focus import focused
@@ -249,3 +250,23 @@ def test_a_silence_is_filled(monkeypatch, capsys):
         listener.keep_talking("looking for the cause")
         heard = (time.sleep(0.05) or capsys.readouterr().err for _ in range(600))
         assert next(filter(None, heard)).startswith("lpemu: looking for the cause, after")
+
+
+@pytest.mark.parametrize(
+    ("bug", "name", "words"),
+    [
+        ("accumulator-not-rescaled", "rescale", "parts of 64 keys are not rescaled"),
+        ("alibi-slope-by-kv-head", "alibi-slopes", "head 2 takes head 1's"),
+        ("softcap-before-scale", "soft-cap", "applied before the scale"),
+        ("k-descale-by-local-tile", "descales-misindexed", "block i mod 4"),
+        ("unused-v-slots-unmasked", "nan-from-unused-v", "beyond the length"),
+        ("last-page-read-whole", "keys-unmasked", "keys 250 to 255: seen, though the sequence ends at 250"),
+        ("k-tail-reads-next-row", "operand-misread", "k runs on to 319"),
+        ("short-band-not-clipped", "output-unwritten", "rows 256–383, columns 128–255"),
+        ("bias-in-every-split", "epilogue-factor", "the bias × 4"),
+        ("codes-under-unrounded-scale", "codes-misscaled", "not rounded"),
+    ],
+)
+def test_a_bug_in_an_independent_kernel(bug, name, words):
+    chosen = next(x for x in BUGS if x.name == bug)
+    assert_found(lp.explain(*chosen.run(0)), name, words)
