@@ -29,7 +29,7 @@ def show(half, seed):
 
 def count_false_suspects(seed):
     counts = collections.Counter()
-    for bug in (*bugs("development"), *bugs("held_out")):
+    for bug in bugs("development"):
         cases = [bug.run_correct(seed + n) for n in range(_CORRECT_SEEDS)]
         for problem, out in cases:
             counts["correct", *(x.name for x in lp.explain(problem, out))] += 1

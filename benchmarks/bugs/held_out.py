@@ -1,4 +1,4 @@
-"""The half of the bugs that measures `explain`. Do not read it, or tune on it, while changing `explain`."""
+"""The bugs that measure `explain`. Do not tune on them."""
 
 from benchmarks.bugs import cases
 from benchmarks.bugs.record import Bug
@@ -6,216 +6,250 @@ from benchmarks.bugs.record import Bug
 BUGS = [
     # Attention
     Bug(
-        name="key-tail-unmasked",
-        story="The last tile of keys is loaded with zeros past the end, but their scores are never masked.",
-        case=cases.attention(queries=96, keys=200, heads=4, format="fp16"),
-        edits=[("visible = keys < kv_len", "visible = np.ones(tile_n, bool)")],
+        name="sink-not-in-log2-units",
+        story="The scores are converted to units of log2 for exp2, but the sink's logit is not.",
+        case=cases.attention(queries=160, keys=160, heads=4, kv_heads=2, causal=True, window=127, sink=3.0),
+        edits=[("np.full_like(self.peak, logit * LOG2E)", "np.full_like(self.peak, logit)")],
+        cause="the sink weighs 2^logit, not e^logit: every head's sink logit is 0.693 times the right one",
+    ),
+    Bug(
+        name="v-descale-without-batch-stride",
+        story="The pointer to V's descales moves with the head, but not with the batch entry.",
+        case=cases.attention(queries=64, keys=256, batch=3, heads=4, kv_heads=2, dim=128, format="e4m3fn"),
+        edits=[("v_descale[entry, kv_head]", "v_descale[0, kv_head]")],
         cause=(
-            "56 more keys of zeros (200 to 255, the padding of the last tile) lie in every row's "
-            "denominator, with score 0"
+            "batch entries 1 and 2 use the V descales of entry 0, so each of their KV heads' outputs is "
+            "off by a constant factor"
         ),
     ),
     Bug(
-        name="tile-count-rounded-down",
-        story="The count of key tiles is rounded down, so the partial tile on the diagonal is skipped.",
-        case=cases.attention(queries=128, keys=424, batch=2, dim=128, causal=True),
-        edits=[("ceil_div(key_stop, tile_n)", "key_stop // tile_n")],
+        name="bias-under-softmax-scale",
+        story="The bias initializes the accumulator of Q times K, so the softmax scale multiplies it too.",
+        case=cases.attention(queries=112, keys=176, heads=3, format="fp16", bias=True),
+        edits=[("scores += load_rows(bias[", "scores += scale * load_rows(bias[")],
+        cause="the bias is added before the softmax scale, so it counts for 1/8 of its value",
+    ),
+    Bug(
+        name="only-last-tile-masked",
+        story=(
+            "Only the last tile of keys takes the causal mask, although a tile of queries is twice as "
+            "tall and the diagonal crosses two."
+        ),
+        case=cases.attention(queries=256, keys=256, dim=128, causal=True, tile_m=128, tile_n=64),
+        edits=[("if causal:", "if causal and tile == end_tile - 1:")],
         cause=(
-            "the newest keys are left out: those from 320 on in rows 24 to 63, and those from 384 on in "
-            "rows 88 to 127"
+            "future keys leak through the causal mask: rows 0 to 62 see all keys up to 63, and rows 128 "
+            "to 190 see all keys up to 191"
         ),
     ),
     Bug(
-        name="window-one-short",
-        story="The window's left edge is compared with > where it needs >=.",
-        case=cases.attention(queries=256, keys=256, heads=4, kv_heads=2, causal=True, window=96),
-        edits=[("keys >= positions - window", "keys > positions - window")],
+        name="empty-split-reports-zero-lse",
+        story="A split that gets no keys leaves its LSE at the workspace's zero, where the merge needs -Inf.",
+        case=cases.attention(queries=4, keys=320, batch=2, heads=4, format="fp16", splits=8),
+        edits=[
+            (
+                "self.peak + np.log2(total)",
+                "np.where(self.total == 0, F32(0), self.peak + np.log2(total))",
+            )
+        ],
         cause=(
-            "the window is one key short (95 to the left, not 96): each row i from 96 on misses key i - 96"
+            "the 3 empty splits of 8 each add exp(0) to every row's denominator, like 3 more keys with "
+            "score 0 and value 0, so the outputs are slightly too small"
         ),
     ),
     Bug(
-        name="sink-in-every-split",
-        story="Every split of the keys adds the sink to its own denominator.",
-        case=cases.attention(queries=8, keys=768, heads=8, kv_heads=1, causal=True, sink=4.0, splits=3),
-        edits=[("if sinks is not None and split == 0:", "if sinks is not None:")],
-        cause="the sink is counted 3 times, once per split, as if its logit were higher by ln 3",
-    ),
-    Bug(
-        name="merge-in-wrong-base",
-        story="The merge takes the splits' base-2 LSEs for natural logarithms.",
-        case=cases.attention(queries=16, keys=1024, heads=4, dim=128, q_gain=2.0, splits=4),
-        edits=[("weights = np.exp2(lses", "weights = np.exp(lses")],
+        name="output-strides-of-other-layout",
+        story="The output is stored with the strides of [batch, length, heads, dim], not with its own.",
+        case=cases.attention(queries=96, keys=96, batch=2, heads=4, format="fp16", causal=True),
+        edits=[
+            (
+                "out[entry, head, rows] = ",
+                "out.reshape(batch, q_len, heads, -1)[entry, rows, head] = ",
+            )
+        ],
         cause=(
-            "the 4 splits of 256 keys are merged with wrong weights: each split's sum is raised to the "
-            "power log2(e)"
+            "the values are right, but the output's head and query axes are swapped in memory: row i of "
+            "head h lands in its batch entry's flat row 4i + h, not 96h + i"
         ),
     ),
     Bug(
-        name="k-descale-by-local-tile",
-        story="K's block descale is indexed by the tile's number within its split.",
-        case=cases.attention(queries=48, keys=512, heads=4, kv_heads=2, dim=128, format="e4m3fn", splits=2),
-        edits=[("k_descale[entry, kv_head, tile]", "k_descale[entry, kv_head, tile - split_start]")],
-        cause="K's blocks 4 to 7 (keys 256 to 511) use the descales of blocks 0 to 3",
-    ),
-    Bug(
-        name="masked-tile-makes-nan",
-        story="The running maximum is subtracted even while it is -Inf.",
-        case=cases.attention(queries=320, keys=320, causal=True, window=100, tile_m=128, tile_n=32),
-        edits=[("shift = np.where(new_peak == -np.inf, F32(0), new_peak)", "shift = new_peak")],
-        cause=(
-            "NaN comes from -Inf minus -Inf in the softmax of rows whose window hides the whole first "
-            "tile of keys that they walk: rows 132 to 255 and 260 to 319"
-        ),
+        name="scores-in-input-format",
+        story="The product of Q and K is returned in the inputs' format, not in float32.",
+        case=cases.attention(queries=128, keys=384, dim=128, q_gain=6.0),
+        edits=[("q_tile @ k_tile.T * scale", "(q_tile @ k_tile.T).astype(q.dtype).astype(F32) * scale")],
+        cause="the scores are rounded to bf16 before the softmax",
     ),
     # Paged attention
     Bug(
-        name="last-page-read-whole",
+        name="packed-row-position-by-remainder",
         story=(
-            "The keys are bounded by the count of pages, not by the context's length, so the last page's "
-            "stale slots are attended."
+            "Tokens and grouped heads are packed into one axis of rows, and the mask finds a row's token "
+            "by a remainder, not by a quotient."
         ),
-        case=cases.paged(contexts=[37, 128, 250, 91], format="fp16", tile_size=16),
+        case=cases.paged(contexts=[140, 77, 210], queries=[1, 12, 5]),
+        edits=[("own_key = np.repeat(", "own_key = np.tile(")],
+        cause=(
+            "in sequences 1 and 2, head h of new token t takes the causal limit of token (4t + h % 4) % n,"
+            " with n = 12 and 5: among the last n keys, some rows see future ones and others miss their newest"
+        ),
+    ),
+    Bug(
+        name="draft-tokens-not-causal",
+        story="A decode kernel is reused for several new tokens, and still masks by the context's length alone.",
+        case=cases.paged(contexts=[230, 97, 415], queries=[4, 4, 4], dim=128, format="fp16"),
+        edits=[("seen = logical <= own_key", "seen = in_context")],
+        cause=(
+            "there is no causal mask among the new tokens: tokens 0, 1 and 2 of every sequence also see "
+            "the 3, 2 and 1 keys after their own"
+        ),
+    ),
+    Bug(
+        name="pages-of-a-tile-taken-as-adjacent",
+        story=(
+            "The block table is read once per tile, and the load runs on into the next physical page when "
+            "a tile spans two."
+        ),
+        case=cases.paged(contexts=[96, 16, 171], heads=4, kv_heads=2),
         edits=[
             (
-                "context = context_lengths[sequence]",
-                "context = ceil_div(context_lengths[sequence], page_size) * page_size",
+                "pages = table[sequence * table_stride + table_column]",
+                "pages = table[sequence * table_stride + table_column[0]] + table_column - table_column[0]\n"
+                "                pages %= len(k_cache)",
             )
         ],
         cause=(
-            "the unused slots of each last page are attended: 11 more keys in sequence 0, 6 in sequence 2"
-            " and 5 in sequence 3"
+            "in sequences 0 and 2, every odd logical page (keys 16 to 31, 48 to 63, and so on) is read, for"
+            " K and V, from the physical page after the previous one, not from the block table's"
         ),
     ),
     Bug(
-        name="unused-v-slots-unmasked",
-        story=(
-            "V is loaded without a mask, and a weight of zero does not cancel the NaN in slots that were "
-            "never written."
-        ),
-        case=cases.paged(contexts=[64, 45, 160, 203], heads=4, kv_heads=4, unused=float("nan")),
-        edits=[("                cached_v = np.where(in_context[:, None], cached_v, F32(0))\n", "")],
-        cause=(
-            "NaN in the V cache's unused slots, past the context in the last page of sequences 1 and 3, "
-            "is multiplied by a weight of zero"
-        ),
-    ),
-    Bug(
-        name="k-scale-applied-to-v",
-        story="The fp8 cache's values are dequantized with K's scale.",
-        case=cases.paged(contexts=[90, 333], heads=8, kv_heads=4, scales="head"),
-        edits=[("cached_v *= v_scales[", "cached_v *= k_scales[")],
-        cause=(
-            "V uses K's descale in place of its own, so each KV head's output is off by k_descale / v_descale"
-        ),
-    ),
-    Bug(
-        name="window-start-rounded-up",
-        story=(
-            "The first tile of a sliding window is found by rounding up, which skips the tile that the "
-            "window's edge cuts."
-        ),
-        case=cases.paged(contexts=[300, 100, 533], window=127, page_size=32, fill="uniform"),
+        name="cache-decoded-as-fnuz",
+        story="The cache holds e4m3fn, but the kernel decodes its bytes as e4m3fnuz, whose bias is 1 higher.",
+        case=cases.paged(contexts=[58, 131], heads=8, kv_heads=1, scales="tensor"),
         edits=[
             (
-                "walk_start = oldest // tile_size * tile_size",
-                "walk_start = ceil_div(oldest, tile_size) * tile_size",
-            )
+                "k_cache[pages, slots, cache_head].astype(F32)",
+                "k_cache[pages, slots, cache_head].view(ml_dtypes.float8_e4m3fnuz).astype(F32)",
+            ),
+            (
+                "v_cache[pages, slots, cache_head].astype(F32)",
+                "v_cache[pages, slots, cache_head].view(ml_dtypes.float8_e4m3fnuz).astype(F32)",
+            ),
         ],
-        cause=(
-            "the window's oldest keys, up to the next multiple of 32, are left out: 172 to 191 in "
-            "sequence 0, and 405 to 415 in sequence 2"
-        ),
+        cause="K and V are read as e4m3fnuz, at half their values: both the scores and the output are halved",
     ),
     # GEMM
     Bug(
-        name="scales-restart-in-each-split",
-        story="Block scales are indexed from the start of the split, not from the start of K.",
-        case=cases.gemm(m=96, n=256, k=768, format="e4m3fn", scales="block", splits=2),
-        edits=[
-            ("scale_column = k_start // scale_depth", "scale_column = (k_start - k_begin) // scale_depth")
-        ],
-        cause="blocks 3 to 5 of K (k from 384 on) use the scales of blocks 0 to 2, in both A and B",
-    ),
-    Bug(
-        name="accumulator-kept-between-tiles",
-        story="A persistent worker does not clear its accumulator before its next tile.",
-        case=cases.gemm(m=192, n=256, k=160),
-        edits=[("            accumulator.fill(0)\n", "")],
-        cause=(
-            "four 64 × 64 tiles (rows 128 to 191 of columns 128 to 191, and all rows of columns 192 to "
-            "255) also hold the result of an earlier tile (the three of columns 0 to 63, and rows 0 to 63"
-            " of columns 64 to 127)"
-        ),
-    ),
-    Bug(
-        name="short-band-not-clipped",
+        name="scale-pointer-never-advances",
         story=(
-            "The grouped order of tiles takes the last band to be as tall as the others, so some tiles "
-            "are never computed."
+            "The scales' pointers advance by the tile's depth over the scale's depth, which rounds to zero"
+            " for tiles shallower than a block."
         ),
-        case=cases.gemm(m=384, n=256, k=128, format="fp16", out_format="fp32"),
-        edits=[("band_height = min(band, tiles_m - band_start)", "band_height = band")],
-        cause="rows 256 to 383 of columns 128 to 255 are never written, and stay zero",
-    ),
-    Bug(
-        name="b-scale-strides-swapped",
-        story=(
-            "B's matrix of block scales is read with its two strides taken for those of a column-major "
-            "matrix."
-        ),
-        case=cases.gemm(m=64, n=384, k=512, format="e4m3fn", scales="block", out_format="fp16"),
+        case=cases.gemm(m=72, n=256, k=640, format="e4m3fn", scales="block"),
         edits=[
             (
-                "b_scales[b_lines // b_scale_lines, scale_column]",
-                "b_scales.ravel()[scale_column * len(b_scales) + b_lines // b_scale_lines]",
+                "scale_column = k_start // scale_depth",
+                "scale_column = k_start // block_k * (block_k // scale_depth)",
             )
         ],
+        cause="blocks 1 to 4 of K (k from 128 on) use the scales of block 0, in both A and B",
+    ),
+    Bug(
+        name="splits-overlap",
+        story=(
+            "The splits start at equal shares of K, but each walks whole tiles, and so runs on into the "
+            "next one's share."
+        ),
+        case=cases.gemm(m=16, n=256, k=640, splits=4),
+        edits=[("k_begin = split * steps_per_split * block_k", "k_begin = split * ceil_div(k, splits)")],
+        cause="k from 160 to 191, 320 to 351 and 480 to 511 is counted twice in every output",
+    ),
+    Bug(
+        name="bias-along-rows",
+        story="The epilogue broadcasts the bias along the wrong axis, as if the operands had been swapped.",
+        case=cases.gemm(m=128, n=192, k=320, format="fp16", out_format="fp16", bias=True),
+        edits=[("bias[b_lines].astype(F32)", "bias[a_lines, None].astype(F32)")],
+        cause="the bias is indexed by the row: output (i, j) gets bias[i], not bias[j]",
+    ),
+    Bug(
+        name="accumulator-in-output-format",
+        story="The accumulator is declared in the output's format, so it is rounded after every tile of K.",
+        case=cases.gemm(m=64, n=128, k=4096, tile=(64, 64, 32)),
+        edits=[
+            (
+                "accumulator += product",
+                "accumulator = (accumulator + product).astype(out_dtype).astype(F32)",
+            )
+        ],
+        cause="the sum is accumulated in bf16, not in float32: it is rounded after every 32 of K",
+    ),
+    Bug(
+        name="store-runs-into-next-group",
+        story=(
+            "A group's last tile is masked by the total count of rows, not by the group's end, and is "
+            "stored after the next group's first."
+        ),
+        case=cases.grouped_gemm(group_sizes=[100, 128, 83, 70], n=128, k=192, format="fp16"),
+        edits=[
+            ("for expert in busy_experts:", "for expert in busy_experts[::-1]:"),
+            (
+                "group_sizes[expert], ends[expert])",
+                "group_sizes[expert], ends[expert] + -group_sizes[expert] % 64)",
+            ),
+        ],
         cause=(
-            "B's 3 × 4 block scales are read in the transposed layout: block (n, k) takes flat entry 3k +"
-            " n, not 4n + k"
+            "the rows after a partial tile use the previous group's matrix: rows 100 to 127 use matrix 0, "
+            "not 1, and rows 311 to 355 use matrix 2, not 3"
         ),
     ),
     Bug(
-        name="fp4-high-nibble-first",
-        story="The fp4 weights are unpacked with the high nibble first.",
-        case=cases.mx_gemm(m=40, n=160, k=256, b_format="e2m1", out_format="fp32"),
-        edits=[("[packed & 0xF, packed >> 4]", "[packed >> 4, packed & 0xF]")],
-        cause="the two fp4 elements of each byte of B are swapped: k = 2j with k = 2j + 1",
-    ),
-    Bug(
-        name="alpha-scales-c-too",
-        story="The epilogue adds beta · c before it multiplies by alpha.",
-        case=cases.gemm(m=128, n=112, k=192, fill="uniform", alpha=0.75, beta=2.0),
-        edits=[("result += F32(beta) * c[", "result += F32(alpha) * F32(beta) * c[")],
-        cause="c is multiplied by alpha * beta = 1.5, not by beta = 2",
+        name="fp4-subnormal-flushed",
+        story="The fp4 weights are widened by shifting bits, and a zero exponent field is taken to mean zero.",
+        case=cases.mx_gemm(m=48, n=128, k=384, b_format="e2m1"),
+        edits=[
+            (
+                "return nibbles.reshape(",
+                "return np.where(nibbles & 6, nibbles, nibbles & 8).reshape(",
+            )
+        ],
+        cause="B's subnormal fp4 elements (±0.5) are flushed to zero",
     ),
     # Quantizers
     Bug(
-        name="butterfly-one-step-short",
-        story="The reduction across lanes starts one step late, as for a wave of half the width.",
-        case=cases.quantizer(rows=64, columns=1024, scales="row", input_format="fp16", fill="heavy-tailed"),
-        edits=[("distance = lanes // 2", "distance = lanes // 4")],
+        name="fp4-ties-away-from-zero",
+        story="The conversion to fp4 adds half a step and truncates, so ties do not go to even.",
+        case=cases.quantizer(rows=64, columns=512, scales="mx", format="e2m1"),
+        edits=[
+            (
+                "    codes = np.clip(scaled_groups, -limit, limit).astype(dtype)",
+                "    step = 2 ** np.floor(np.log2(np.maximum(np.abs(scaled_groups), 1))) / 2\n"
+                "    codes = np.clip(np.trunc(scaled_groups / step + np.copysign(0.5, scaled_groups)) * step,"
+                " -limit, limit).astype(dtype)",
+            )
+        ],
         cause=(
-            "each row's scale comes from the peak of its first half only (columns 0 to 511), and larger "
-            "elements of the second half clamp"
+            "the scales are right, but ties round away from zero, not to even: scaled magnitudes of 0.25, "
+            "1.25, 2.5 and 5 become 0.5, 1.5, 3 and 6"
         ),
     ),
     Bug(
-        name="codes-under-unrounded-scale",
-        story="The elements are divided by the block's scale before it is rounded to e4m3.",
-        case=cases.quantizer(rows=64, columns=384, scales="nvfp4"),
-        edits=[("divisors = stored.astype(F32) * tensor_scale", "divisors = wanted * tensor_scale")],
-        cause=(
-            "the scales are right, but the codes are computed with the unrounded scale (peak / 6), not "
-            "with the stored e4m3 one"
-        ),
+        name="reciprocal-scale-stored",
+        story="The kernel stores the factor that it multiplied by, where the caller expects the one that undoes it.",
+        case=cases.quantizer(rows=56, columns=640, scales="row", fill="uneven-rows"),
+        edits=[("x.shape[1]), scales[..., 0]", "x.shape[1]), 1 / scales[..., 0]")],
+        cause="the codes are right, but every scale is the reciprocal of the right one: 448 / peak, not peak / 448",
     ),
     Bug(
-        name="scales-stored-by-column",
-        story="The scales are stored column-major, where the caller expects them row-major.",
-        case=cases.quantizer(rows=24, columns=768, scales="group", format="e5m2", fill="uneven-rows"),
-        edits=[("x.shape[1]), scales[..., 0]", "x.shape[1]), scales[..., 0].T.reshape(len(x), -1)")],
-        cause="the codes are right, but the 24 × 6 scales are written in the transposed layout",
+        name="block-scale-without-tensor-scale",
+        story="The block's scale is rounded to e4m3 without first being divided by the tensor's scale.",
+        case=cases.quantizer(rows=48, columns=256, scales="nvfp4", input_format="fp16", fill="heavy-tailed"),
+        edits=[
+            ("largest_value(E2M1) / tensor_scale", "largest_value(E2M1)"),
+            ("divisors = stored.astype(F32) * tensor_scale", "divisors = stored.astype(F32)"),
+        ],
+        cause=(
+            "the tensor's scale is ignored, as if it were 1: every block's scale is peak / 6, so that the "
+            "dequantized values are tensor_scale times the right ones"
+        ),
     ),
 ]
