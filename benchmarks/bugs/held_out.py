@@ -1,4 +1,4 @@
-"""The bugs that measure `explain`. Do not tune on them."""
+"""The bugs behind the figures in docs/faults.md."""
 
 from benchmarks.bugs import cases
 from benchmarks.bugs.record import Bug

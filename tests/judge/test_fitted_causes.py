@@ -9,11 +9,12 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import lpemu as lp
-from benchmarks.bugs.development import BUGS
+from benchmarks.bugs import development, held_out
 from lpemu.cli.main import main
 from lpemu.cli.terminal import TerminalListener
 from lpemu.core.focus import focused
 
+BUGS = {bug.name: bug for bug in (*development.BUGS, *held_out.BUGS)}
 RANDOM = np.random.default_rng(5)
 Q, K, V = (RANDOM.normal(size=(1, 2, n, 64)).astype(bfloat16) for n in (48, 200, 200))
 KEY, OWN = np.arange(200), np.arange(48)[:, None] + 152
@@ -264,9 +265,15 @@ def test_a_silence_is_filled(monkeypatch, capsys):
         ("k-tail-reads-next-row", "operand-misread", "k runs on to 319"),
         ("short-band-not-clipped", "output-unwritten", "rows 256–383, columns 128–255"),
         ("bias-in-every-split", "epilogue-factor", "the bias × 4"),
+        ("cache-decoded-as-fnuz", "cache-flavour", "× 0.5"),
+        ("fp4-subnormal-flushed", "codes-misdecoded", "from 0.5 to below 1 are ×"),
         ("codes-under-unrounded-scale", "codes-misscaled", "not rounded"),
     ],
 )
 def test_a_bug_in_an_independent_kernel(bug, name, words):
-    chosen = next(x for x in BUGS if x.name == bug)
-    assert_found(lp.explain(*chosen.run(0)), name, words)
+    assert_found(lp.explain(*BUGS[bug].run(0)), name, words)
+
+
+def test_no_cause_is_fitted_to_a_shortcuts_error():
+    explanation = lp.explain(*BUGS["scores-in-input-format"].run(2))
+    assert not explanation and "scores-16-bit" in explanation.verdict.shortcuts

@@ -160,9 +160,8 @@ class _Inquiry:
         self, investigation: Investigation, suspects: list[Suspect], best: Fit | None, has_specials: bool
     ) -> list[Suspect]:
         is_gain = best is not None and best.fault.name == "gain"
-        fitted = investigation.suspects(best and best.out, is_gain, self.shape.places)
-        if self.verdict.reason or (suspects and not is_gain):
-            fitted = [suspect for suspect in fitted if not investigation.is_description(suspect)]
+        has_account = bool(self.verdict.reason or (suspects and not is_gain))
+        fitted = investigation.suspects(best and best.out, is_gain, has_account, self.shape.places)
         if has_specials and suspects and best is None:
             return suspects + fitted
         return fitted or suspects

@@ -57,6 +57,8 @@ class Explanation(list[Suspect]):
     @property
     def conclusion(self) -> str:
         """What to say in place of a list of suspects."""
+        if self.verdict.status == "fail" and self.verdict.reason:
+            return "Nothing accounts for the error better than the shortcut that the verdict names."
         return (
             "No known fault and no fitted cause accounts for the error."
             if self.verdict.status == "fail"

@@ -86,7 +86,6 @@ class Investigation:
         self.is_too_small = any(np.count_nonzero(x.unseen.weights) < _LEAST_HELD_OUT for x in self.trials)
         self.trials = [x for x in self.trials if np.count_nonzero(x.unseen.weights) >= _LEAST_HELD_OUT]
         self.rows = np.concatenate([np.zeros(0, int), *(x.sample.rows for x in self.trials)])
-        self._descriptions: set[str] = set()
 
     def _wrong_places(self, focus: Array | None) -> Iterator[Array]:
         """For each of the worst sequences: its worst rows, and others spread over those that are wrong."""
@@ -145,15 +144,22 @@ class Investigation:
         holds = [trial.bears_out(x) for trial, x in zip(self.trials, self._picked(out), strict=True)]
         return 2 * sum(holds) >= len(holds)
 
-    def is_description(self, suspect: Suspect) -> bool:
-        return suspect.name in self._descriptions
+    def suspects(self, rival: Array | None, is_gain: bool, is_strict: bool, where: str) -> list[Suspect]:
+        """The leads that hold, and that predict clearly better than the `rival` does.
 
-    def suspects(self, rival: Array | None, is_gain: bool, where: str) -> list[Suspect]:
-        """The leads that hold, and that predict clearly better than the `rival` does."""
+        Where there is another account, such as a shortcut, be strict: a flexible fit takes up most of that too.
+        """
         held = []
         for number, trial in enumerate(self.trials):
             progress.advance("fitting causes", number, len(self.trials))
-            held.append(self._held(trial, None if rival is None else self._picked(rival)[number], is_gain))
+            leads = self._held(trial, None if rival is None else self._picked(rival)[number], is_gain)
+            held.append(
+                [
+                    x
+                    for x in leads
+                    if not is_strict or (x.freedom < _SIMPLE and trial.left(x.predicted) <= _SOUND)
+                ]
+            )
         progress.advance("fitting causes", len(self.trials), len(self.trials))
         # A mechanism that holds in every sample is believed before one that suits only this one.
         support = collections.Counter(
@@ -165,8 +171,7 @@ class Investigation:
             if leads:
                 best, ties = _best_of(trial, leads)
                 found.setdefault(best.name, []).append((trial, best, ties))
-        self._descriptions = {name for name, x in found.items() if x[0][1].freedom >= DESCRIPTIVE}
-        ranked = sorted(found, key=lambda name: (name in self._descriptions, -len(found[name])))
+        ranked = sorted(found, key=lambda name: (found[name][0][1].freedom >= DESCRIPTIVE, -len(found[name])))
         return [self._suspect(found[name], where) for name in ranked]
 
     def _held(self, trial: Trial, rival: Array | None, is_gain: bool) -> list[Lead]:
@@ -202,7 +207,10 @@ class Investigation:
     def _suspect(self, alike: list[tuple[Trial, Lead, list[str]]], where: str) -> Suspect:
         forms = list(dict.fromkeys(lead.form for _, lead, _ in alike))
         if len(forms) > 1:
-            forms = [f"{trial.name}: {lead.form}".removeprefix(": ") for trial, lead, _ in alike]
+            forms = [
+                x.form if x.form.startswith(trial.name) else f"{trial.name}: {x.form}"
+                for trial, x, _ in alike
+            ]
         share = sum(trial.share(lead.predicted) for trial, lead, _ in alike) / len(self.trials)
         ties = tuple(x for x in dict.fromkeys(alike[0][2]) if all(x in others for _, _, others in alike))
         lead = alike[0][1]

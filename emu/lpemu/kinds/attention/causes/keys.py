@@ -27,6 +27,7 @@ _DESCRIPTIONS = {
     "counted-twice": "Some keys are counted twice",
     "reweighted": "Some keys have other weights, as from a wrong descale, rescale or merge",
     "unmasked": "Keys take part that the row should not see",
+    "mismasked": "The mask hides keys that it should show, and shows some that it should hide",
     "replaced": "Keys or values are read from the wrong place",
 }
 
@@ -142,7 +143,11 @@ class _Keys:
     def lead(self, changes: Sequence[_Change], form: str, predicted: Array, freedom: float) -> Iterator[Lead]:
         words = [change.word for change in changes]
         if words:
-            word = "replaced" if {"missing", "unmasked"} <= set(words) else max(words, key=words.count)
+            word = max(words, key=words.count)
+            if {"missing", "unmasked"} <= set(words):
+                word = (
+                    "replaced" if max(change.first for change in changes) >= self.breaks[2] else "mismasked"
+                )
             yield Lead(f"keys-{word}", _DESCRIPTIONS[word], form, predicted, freedom)
 
 
@@ -244,6 +249,9 @@ def _misread_tables(rows: Rows) -> Iterator[tuple[str, Array]]:
     tables = {f"the table's {how}": own[source] for how, source in misindexings(len(own), "entry")}
     tables |= {f"pages that lie {x:+} from the table's": own + x for x in (-1, 1)}
     tables["pages 0, 1, 2 and so on, as if there were no table"] = np.arange(len(own))
+    for tile in (2, 4, 8, 16):
+        first, within = np.divmod(np.arange(len(own)), tile)
+        tables[f"the pages that follow the first of each {tile} in the pool"] = own[first * tile] + within
     for stride in range(2 * min(len(own), _MOST_SOURCES) if rows.index else 0):
         flat = rows.index * stride + np.arange(len(own))
         tables[f"a table whose rows lie {stride} apart, for {len(own)}"] = table.take(flat, mode="wrap")

@@ -44,6 +44,16 @@ def _scale(rows: Rows) -> Iterator[Lead]:
     yield Lead(
         "softmax-scale", "The scores are multiplied by another scale", form, scaled(log), 0.5 if name else 1
     )
+    is_fnuz = [x.specials == "fnuz" for x in problem.formats if x.bits == 8 and x.specials != "none"]
+    if len(is_fnuz) == 2:
+        factor, description = 2.0 if is_fnuz[0] else 0.5, "OCP fp8 is read as FNUZ or the other way round"
+        yield Lead(
+            "cache-flavour",
+            description,
+            f"K and V are × {factor:g}",
+            factor * scaled(math.log2(factor)),
+            0.25,
+        )
     ends = dict.fromkeys((problem.dim - 1) // tile * tile for tile in (1, 8, *_TILES))
     cut = ((end, rows.scores_with(rows.k, slice(end))) for end in (*ends, problem.dim // 2) if end)
     for end, predicted in rows.sample.best(

@@ -10,6 +10,7 @@ from lpemu.core.lead import Lead, listed, span
 from lpemu.formats.arrays import Array
 from lpemu.judge.faults.misreadings import misindexings
 from lpemu.judge.faults.runs import Run, RunSearch, on_tile_edges, weight_in_words
+from lpemu.judge.noise import finite
 from lpemu.kinds.gemm.causes.product import Product
 
 _MOST_RUNS, _TERMS_AT_ONCE, _LEAST_ELEMENTS, _MOST_TILES, _MOST_MATRICES = 3, 1 << 20, 128, 128, 256
@@ -40,6 +41,33 @@ def operand_leads(product: Product) -> Iterator[Lead]:
         solved = sample.solved(product.by_blocks(size), np.zeros(1, int), product.addends)[0][0]
         yield from _weighted(product, solved[np.arange(k) // size], 10 + k / size)
     yield from _misread(product, suspicious)
+    yield from _by_codes(product)
+
+
+def _by_codes(product: Product) -> Iterator[Lead]:
+    """Solves for the value that a narrow operand's codes are decoded to: one factor for each sign and binade."""
+    problem = product.problem
+    part = problem.part(product.lines["a"], product.lines["b"], product.entry(product.matrix))
+    for name, operand, format in zip("ab", (product.a, product.b), problem.formats, strict=True):
+        if format.bits > 8:
+            continue
+        elements = finite(operand / part.real_scales(name))
+        binades = np.sign(elements) * np.exp2(np.floor(np.log2(np.abs(elements) * (1 + 1e-9))))
+        lows = np.setdiff1d(binades, [0])
+        terms = [product.out(**{name: operand * (binades == low)}) - product.addends for low in lows]
+        if terms:
+            (factors,), predicted = product.sample.solved(np.stack(terms), np.zeros(1, int), product.addends)
+            sizes = np.linalg.norm(terms, axis=(1, 2)) * np.abs(factors - 1)
+            wrong = [x for x in np.argsort(-sizes) if sizes[x] > sizes.max() / 10]
+            form = listed(
+                [
+                    f"those of {name.upper()} from {lows[x]:g} to below {2 * lows[x]:g} are × {factors[x]:.2f}"
+                    for x in wrong
+                ]
+            )
+            yield Lead(
+                "codes-misdecoded", "Some codes are decoded to other values", form, predicted, 10 + len(terms)
+            )
 
 
 def _weighted(product: Product, factors: Array, freedom: float) -> Iterator[Lead]:
