@@ -266,7 +266,7 @@ def test_a_silence_is_filled(monkeypatch, capsys):
         ("short-band-not-clipped", "output-unwritten", "rows 256–383, columns 128–255"),
         ("bias-in-every-split", "epilogue-factor", "the bias × 4"),
         ("cache-decoded-as-fnuz", "cache-flavour", "× 0.5"),
-        ("fp4-subnormal-flushed", "codes-misdecoded", "from 0.5 to below 1 are ×"),
+        ("fp4-subnormal-flushed", "codes-misdecoded", "from 0.5 to just short of 1 are × 0.00"),
         ("codes-under-unrounded-scale", "codes-misscaled", "not rounded"),
     ],
 )

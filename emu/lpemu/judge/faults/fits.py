@@ -45,11 +45,11 @@ class Trial(NamedTuple):
         before, after = (self.unseen.misfits(x) for x in (self.unseen.truth, predicted))
         return float(np.clip(1 - after / before, 0, 1)[before > 0].mean())
 
-    def bears_out(self, predicted: Array) -> bool:
+    def bears_out(self, predicted: Array, is_flexible: bool = False) -> bool:
         """Whether no more is left than a sound kernel leaves. Most of an error can go to a wrong cause, but not all."""
         left, share = self.left(predicted), self.share(predicted)
         values, truth, weights = self.unseen.values, self.unseen.truth, self.unseen.weights
-        if left <= _SOUND or (left <= _WITH_SHORTCUTS and share >= CLEAR_SHARE):
+        if left <= _SOUND or (left <= _WITH_SHORTCUTS and share >= CLEAR_SHARE and not is_flexible):
             return True
         # Where a kernel reads past a tensor's end, a few outputs cannot be predicted.
         is_gross = np.abs(values - truth) * weights > _GROSS
@@ -187,7 +187,11 @@ class Investigation:
         # The rounded truth is nearer to any output than the truth is, and that is no finding.
         golden = cast(trial.sample.truth, self.judge.format, saturate=True).astype(np.float64)
         leads += general_leads(trial.sample, self.judge.grid, self.judge.golden, self.values)
-        leads = [x for x in leads if trial.bears_out(x.predicted) and trial.is_better(x.predicted, golden)]
+        leads = [
+            x
+            for x in leads
+            if trial.bears_out(x.predicted, x.freedom >= _SIMPLE) and trial.is_better(x.predicted, golden)
+        ]
         if not leads:
             return []
         nearest = min(leads, key=lambda lead: trial.left(lead.predicted)).predicted

@@ -126,7 +126,7 @@ def weight_in_words(factors: Array) -> tuple[str, str]:
     """From a run's factor in several rows: a word for a suspect's name, and a phrase. Both are empty if it is right."""
     low, middle, high = np.quantile(factors, [0.2, 0.5, 0.8])
     for value, within, word, phrase in (
-        (1, 0.02, "", ""),
+        (1, max(0.02, min(high - low, 0.1)), "", ""),
         (0, 0.15, "missing", "missing"),
         (2, 0.15, "counted-twice", "counted twice"),
     ):

@@ -46,6 +46,8 @@ class Scores(NamedTuple):
     rounds_difference: bool = False
     # A kernel that uses exp2 may hold the logits times log2(e).
     factor: float = 1.0
+    # False where the product is widened to float32 at once.
+    rounds_logits: bool = True
 
 
 class RoundedP(NamedTuple):
@@ -87,6 +89,7 @@ def forms_for(problem: Attention) -> Iterator[Form]:
             Scores(half, False),
             Scores(half, False, factor=LOG2_E),
             Scores(half, True, True),
+            Scores(half, True, rounds_logits=False),
         )
         yield from (Form("scores-16-bit", how) for how in scores)
         yield from (
@@ -184,6 +187,8 @@ def _narrow_logits(problem: Attention, band: Band, scores: Tensor, how: Scores) 
     xp, scale = library_of(scores), problem.softmax_scale
     if how.rounds_product:
         scores = rounded(rounded(scores / scale, how.format) * float(np.float32(scale)), FP32)
+    if not how.rounds_logits:
+        return logits_of(problem, band, scores)
     scores = rounded(scores * how.factor, how.format) / how.factor
     logits = rounded(logits_of(problem, band, scores) * how.factor, how.format) / how.factor
     if not how.rounds_difference:

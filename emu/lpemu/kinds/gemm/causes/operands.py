@@ -61,7 +61,7 @@ def _by_codes(product: Product) -> Iterator[Lead]:
             wrong = [x for x in np.argsort(-sizes) if sizes[x] > sizes.max() / 10]
             form = listed(
                 [
-                    f"those of {name.upper()} from {lows[x]:g} to below {2 * lows[x]:g} are × {factors[x]:.2f}"
+                    f"those of {name.upper()} from {lows[x]:g} to just short of {2 * lows[x]:g} are × {factors[x]:z.2f}"
                     for x in wrong
                 ]
             )
