@@ -259,6 +259,11 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     p = w * p_per_weight
     # What equal keys share in one row, they may share in all.
     shared = xp.sqrt(xp.clip(together / count - 4 * gain_variance, 0, None))
+    if np.ndim(problem.v_descale) == 3:
+        # A kernel may fold each key's descale into P. The largest p then errs alike in every row that has that key.
+        significands = _finite(band.v_descale / xp.exp2(xp.floor(xp.log2(band.v_descale)))).T
+        folded = _finite(rounded(significands, format) / significands - 1)
+        shared = shared + _sums(w * b * (state.logits == state.peak) * folded)
 
     keys = _sums(xp.ones_like(w) * (state.logits > -np.inf))
     # The sum of the weights is a float32 sum too, and the sink's logit is no more exact than the others.

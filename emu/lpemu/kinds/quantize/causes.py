@@ -172,7 +172,7 @@ def _quotients(problem: Quantize, exact: Array, codes: Array, half: tuple[Array,
         yield f"rounded to {name} first", cast(exact, name, saturate=True).astype(np.float64)
     yield "rounded toward −Inf", cast(exact, format, "down", True).astype(np.float64)
     yield "rounded toward +Inf", cast(exact, format, "up", True).astype(np.float64)
-    fitted = float(np.nanmedian((codes / exact)[half]))
+    fitted = float(np.median((codes / exact)[half]))
     for factor in (
         2.0 ** np.rint(np.log2(abs(fitted))),
         problem.tensor_scale or 1,
