@@ -277,3 +277,8 @@ def test_a_bug_in_an_independent_kernel(bug, name, words):
 def test_no_cause_is_fitted_to_a_shortcuts_error():
     explanation = lp.explain(*BUGS["scores-in-input-format"].run(2))
     assert not explanation and "scores-16-bit" in explanation.verdict.shortcuts
+
+
+def test_a_clamp_is_told_from_outputs_that_are_never_written():
+    assert_found(lp.explain(LAYER, np.maximum(PRODUCT, 0)), "output-altered", "clamped at 0 from below")
+    assert_found(lp.explain(lp.Attention(Q, K[:, :, :40], V[:, :, :40]), 0 * RIGHT), "zeros", "")

@@ -27,7 +27,9 @@ def named_outputs(problem: Problem, given: Any, **apart: Any) -> dict[str, Any]:
         given = given.codes, given.scales
     if isinstance(given, Result):
         given = given.outputs
-    elif isinstance(given, tuple):
+    elif isinstance(given, tuple) or (
+        isinstance(given, list) and sum(not x.optional for x in wanted.values()) > 1
+    ):
         if len(given) > len(wanted):
             raise ValueError(f"{len(given)} outputs are given, but the problem has only {', '.join(wanted)}")
         given = dict(zip(wanted, given, strict=False))
@@ -69,6 +71,11 @@ def output_values(given: Any, what: str, output: Output) -> Array:
         raise TypeError(
             f"{what} has dtype {array.dtype}, but the problem's is {format}; "
             f"give {dtype_of(format)}, its codes as {code_dtype(format)}, or its values as float32"
+            + (
+                "; if the kernel is meant to give another format, set the problem's out_format"
+                if what == "out"
+                else ""
+            )
         )
     return array.astype(np.float32, copy=False)
 

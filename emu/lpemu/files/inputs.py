@@ -180,6 +180,6 @@ def _read(name: str, stored: Stored | None, source: Source, usual_format: Format
         example = "e4m3fn, or format=int8 for integers" if array.itemsize == 1 else "bf16"
         raise ValueError(
             f"{name} holds bare {8 * array.itemsize}-bit codes, in which {choices} look alike; "
-            f"give their format, as in FILE,format={example}"
+            f"give their format as an option, or as in {name}=FILE,tensor={name},format={example}"
         )
     return array

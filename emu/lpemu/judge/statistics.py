@@ -356,7 +356,7 @@ class Examination:
 
         The kernel's own gain, and a second rounding of its output, may each hide some of one.
         """
-        rows = (self.gain_limit + np.abs(self.gains) + self.rounding_gain)[:, 0]
+        rows = (self.gain_limit + np.fmin(np.abs(self.gains), self.gain_limit) + self.rounding_gain)[:, 0]
         rows = np.where(self.direction.any(axis=1), rows, np.inf)
         return rows, np.minimum(np.minimum.reduceat(rows, self.starts), self._gain[1])
 

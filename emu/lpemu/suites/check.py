@@ -135,7 +135,9 @@ def _judged(job: _Job) -> Outcome:
     if found:
         return outcome._replace(cause=found[0].name, finding=str(found[0]))
     cause = " and ".join(verdict.shortcuts) if verdict.reason else "another recipe" if verdict.departs else ""
-    return outcome._replace(cause=cause or "no known cause", finding=verdict.reason or str(found.shape))
+    return outcome._replace(
+        cause=cause or "no known cause", finding=" ".join([f"{verdict.reason or found.shape}.", *found.notes])
+    )
 
 
 def _judged_away(job: _Job, luggage: dict[str, bytes]) -> Outcome:

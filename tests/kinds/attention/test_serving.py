@@ -270,3 +270,15 @@ def test_the_fuzzer_finds_a_window_that_skips_the_last_key_of_a_tile(seed, tmp_p
         Fuzzer(kernel, failures=tmp_path).run(problems, 50, seed, shrink_seconds=0).failure.smallest.kind
         == "wrong"
     )
+
+
+def test_sdpa_takes_torchs_causal_bias_and_refuses_a_positional_dropout():
+    from torch.nn.attention.bias import causal_lower_right
+
+    q, k, v = (
+        torch.randn(1, 2, n, 16, generator=torch.Generator().manual_seed(n)).double() for n in (3, 9, 9)
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, torch.ones(3, 9).tril(6).bool())
+    assert np.allclose(lp.truth(lp.sdpa(q, k, v, causal_lower_right(3, 9), dropout_p=0.0)).out, expected)
+    with pytest.raises(TypeError, match="dropout_p has no place"):
+        lp.sdpa(q, k, v, None, 0.0, True)

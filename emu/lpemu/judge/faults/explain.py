@@ -152,7 +152,9 @@ class _Inquiry:
         if lost.any() and _holds_nan(judge.problem):
             fits = [fit for fit in fits if not fit.makes_nan]
         partial = [
-            f"{x.fault.name} ({replays.share(x):.0%})" for x in fits if replays.share(x) >= _PARTIAL_SHARE
+            f"{x.fault.name} ({replays.share(x):.0%})"
+            for x in fits
+            if replays.share(x) >= _PARTIAL_SHARE and x.fault.name not in ("zeros", "gain")
         ]
         return replays.ranked([fit for fit in fits if holds(fit)]), partial[:3]
 

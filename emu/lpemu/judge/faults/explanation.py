@@ -68,7 +68,8 @@ class Explanation(list[Suspect]):
     def __repr__(self) -> str:
         suspects = [f"  {rank}. {suspect}" for rank, suspect in enumerate(self, 1)]
         lines = ["Suspects:", *suspects] if suspects else [self.conclusion]
-        return "\n".join([repr(self.verdict), f"Shape: {self.shape}", *lines, *self.notes])
+        shape = [f"Shape: {self.shape}"] * bool(self or self.verdict.status == "fail")
+        return "\n".join([repr(self.verdict), *shape, *lines, *self.notes])
 
     def to_dict(self) -> dict[str, Any]:
         return {

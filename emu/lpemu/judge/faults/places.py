@@ -34,19 +34,30 @@ def general_leads(sample: Sample, grid: Grid, expected: Array, found: Array) -> 
 def _changed_values(sample: Sample) -> Iterator[Lead]:
     seen, truth = sample.values[sample.weights > 0], sample.truth
     constant, limit = float(np.median(seen)), float(np.abs(seen).max())
-    # Many mechanisms can give zeros, as by reading past a tensor's end, and zeros bear none of them out.
-    description = "These outputs are never written, or nothing is summed into them"
-    yield Lead("output-unwritten", description, f"they hold {constant:.5g}", np.full_like(truth, constant), 0)
+    wrong, right = truth[sample.weights > 0], truth[(sample.weights == 0) & (sample.values != truth)]
     changes = {
         f"clamped to ±{limit:.5g}": np.clip(truth, -limit, limit),
-        "clamped at zero from below": np.maximum(truth, 0),
         "without its sign": np.abs(truth),
         **{
             f"rounded to {x}": cast(truth, x, saturate=True).astype(float) for x in ("bf16", "fp16", "e4m3fn")
         },
     }
+    altered, flat = "The right output is changed before it is stored", np.full_like(truth, constant)
     for form, predicted in sample.best(changes.items()):
-        yield Lead("output-altered", "The right output is changed before it is stored", form, predicted, 1.5)
+        yield Lead("output-altered", altered, form, predicted, 1.5)
+    # Many mechanisms can give zeros, as by reading past a tensor's end, and zeros bear none of them out.
+    sides = [np.sign(x - constant).mean() if len(x) else 0 for x in (wrong, right)]
+    if abs(sides[0]) == 1 and sides[0] * sides[1] < -1 / 2:
+        yield Lead(
+            "output-altered",
+            altered,
+            f"clamped at {constant:.5g} from {'above' if sides[0] > 0 else 'below'}",
+            flat,
+            0,
+        )
+    else:
+        description = "These outputs are never written, or nothing is summed into them"
+        yield Lead("output-unwritten", description, f"they hold {constant:.5g}", flat, 0)
 
 
 def _factors_and_offsets(sample: Sample, grid: Grid, extent: int) -> Iterator[Lead]:

@@ -140,6 +140,8 @@ class Replays:
         if len(fits) > 1 and fits[0].fault.name == "gain" and self._tied(*fits[:2]):
             # A fitted gain has a free parameter, so a mechanism that does as well is the better account.
             fits = [fits[1], fits[0], *fits[2:]]
+        # Any fault that leaves nothing gives zeros, and zeros bear none of them out.
+        fits = sorted(fits, key=lambda fit: not (fit.fault.name == "zeros" and self._tied(fit, fits[0])))
         ties = [tuple(x.fault.name for x in fits if x is not fit and self._tied(fit, x)) for fit in fits]
         return [
             (fit, Suspect(fit.fault.name, fit.fault.description, fit.form, self.share(fit), own))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lpemu.base.checks import whole_number
+from lpemu.base.checks import switch, whole_number
 from lpemu.formats.arrays import Array, as_array
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.operands import own_operand
@@ -61,6 +61,13 @@ def _descale(what: str, given: Any, tensor: Array | Quantized, sequences: int, k
     return descale
 
 
+def _refuse_dropout(chance: float) -> None:
+    if chance:
+        raise ValueError(
+            f"dropout_p is {chance}, but a kernel's random numbers cannot be known; test it with 0"
+        )
+
+
 def varlen_attention(
     q: Any,
     k: Any,
@@ -72,7 +79,7 @@ def varlen_attention(
     block_table: Any = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: tuple[int, int] | None = (-1, -1),
     softcap: float | None = 0.0,
     alibi_slopes: Any = None,
     sinks: Any = None,
@@ -80,14 +87,19 @@ def varlen_attention(
     k_descale: Any = None,
     v_descale: Any = None,
     out_format: FormatLike | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dropout_p: float = 0.0,
 ) -> Attention:
     """Packed sequences, in FlashAttention's and vLLM's terms. q and the output are [tokens, heads, dim].
 
     k and v are [tokens, KV heads, dim], or with a `block_table` [pages, page size, KV heads, dim]. `seqused_k` counts
     each sequence's keys; without it `cu_seqlens_k` does, and without that the keys are the queries' own tokens.
     Masks align the last query with the last key. A descale is a number, [KV heads], [sequences, KV heads], or has
-    its tensor's shape without dim, for one per token and head.
+    its tensor's shape without dim, for one per token and head. The longest lengths change no result.
     """
+    _refuse_dropout(dropout_p)
+    window_size = (-1, -1) if window_size is None else window_size
     axes = ("tokens",) if block_table is None else ("pages", "page size")
     q = _with_axes("q", q, ("tokens", "heads", "dim"))
     k, v = (_with_axes(name, x, (*axes, "KV heads", "dim")) for name, x in (("k", k), ("v", v)))
@@ -147,11 +159,25 @@ def sdpa(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    dropout_p: float = 0.0,
 ) -> Attention:
     """torch's scaled_dot_product_attention, without dropout, for tensors of two to four axes.
 
     A boolean mask is True where a key is seen. `is_causal` aligns the first query with the first key.
     """
+    _refuse_dropout(dropout_p)
+    if isinstance(is_causal, float) or isinstance(scale, bool):
+        raise TypeError(
+            "dropout_p has no place among the positional arguments; give those after attn_mask by name"
+        )
+    mask = Mask("top_left") if switch("is_causal", is_causal) else None
+    # torch's causal_lower_right and causal_upper_left give a tensor whose elements mean nothing.
+    if type(attn_mask).__name__ == "CausalBias":
+        mask, attn_mask = (
+            Mask("bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"),
+            None,
+        )
     tensors = [as_array(x, name) for name, x in zip("qkv", (q, k, v), strict=True)]
     for name, x in zip("qkv", tensors, strict=True):
         if not 2 <= x.ndim <= 4:
@@ -172,4 +198,4 @@ def sdpa(
     if bias is not None and bias.dtype == bool:
         unrepeated = bias[tuple(slice(None if stride else 1) for stride in bias.strides)]
         bias = np.where(unrepeated, np.float32(0), np.float32(-np.inf))
-    return Attention(q, k, v, scale, Mask("top_left") if is_causal else None, bias=bias)
+    return Attention(q, k, v, scale, mask, bias=bias)

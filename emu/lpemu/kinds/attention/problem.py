@@ -216,8 +216,10 @@ class Attention:
 
     def describe(self) -> str:
         types = dict.fromkeys(map(type_name, self.inputs))
-        q_lengths = dict.fromkeys(str(sequence.queries.length) for sequence in self.sequences[:4])
-        kv_lengths = dict.fromkeys(str(sequence.keys.length) for sequence in self.sequences[:4])
+        q_lengths, kv_lengths = (
+            x[:1] if len(set(x)) == 1 else x[:4] + ["…"] * (len(x) > 4)
+            for x in ([str(getattr(s, side).length) for s in self.sequences] for side in ("queries", "keys"))
+        )
         parts = [
             f"{'/'.join(types)} to {self.out_format}",
             f"{self.mode} of {len(self.sequences)}",

@@ -19,7 +19,9 @@ def checked_groups(given: Any, rows: int, a: tuple[int, ...], b: tuple[int, ...]
             "a must be one matrix, and b must have a matrix for each group"
         )
     sizes = tuple(whole_number("each of group_sizes", size, 0) for size in array.tolist())
-    if not 0 < sum(sizes) <= rows:
+    if not any(sizes):
+        raise ValueError("group_sizes are all 0, so there is no output to judge")
+    if sum(sizes) > rows:
         raise ValueError(
             f"group_sizes add up to {sum(sizes)}, but a has {rows} rows; "
             "give each group's own count, as np.diff(offs, prepend=0) does"

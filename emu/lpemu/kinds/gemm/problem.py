@@ -313,8 +313,12 @@ class Gemm:
                     f"so under layout {self.layout} quantize it with axis={self.k_axis(name)}"
                 )
             return operand
-        # Without a zero point, bytes are more likely the codes of a float format.
-        if operand.dtype == np.int8 or (operand.dtype == np.uint8 and zero_point is not None):
+        if operand.dtype == np.uint8 and zero_point is None:
+            raise TypeError(
+                f"{name} has dtype uint8, which names no format; for integers give {name}_zero_point, "
+                "and for the codes of floats give an ml_dtypes view or lp.Quantized"
+            )
+        if is_integer(operand):
             return operand
         if operand.dtype != np.float64 and not format_of(operand, name).signed:
             raise TypeError(f"{name} has the scale format {format_of(operand)}; give it an element format")

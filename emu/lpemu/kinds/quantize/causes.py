@@ -56,7 +56,9 @@ def fitted_faults(problem: Quantize, outputs: Mapping[str, Any]) -> Iterator[Fau
 
         return Fault(name, description, replay)
 
-    if own is not None and right is not None and wrong["scales"].any():
+    if unwritten := list(_unwritten(problem, found, wrong)):
+        yield from unwritten
+    elif own is not None and right is not None and wrong["scales"].any():
         half = _half(wrong["scales"])
         yield of_scales(
             "wrong-peak",
@@ -67,7 +69,7 @@ def fitted_faults(problem: Quantize, outputs: Mapping[str, Any]) -> Iterator[Fau
             "scale-factor", "The scales are off by one factor", _factor(problem, own, right, half)
         )
         yield of_scales(
-            "scales-misplaced", "The scales are other groups', or are changed", _misread(right, "they")
+            "scales-altered", "The scales are rounded, or are those of other groups", _misread(right, "they")
         )
     elif wrong["codes"].any():
         exact = quotients(problem, own)
@@ -84,7 +86,6 @@ def fitted_faults(problem: Quantize, outputs: Mapping[str, Any]) -> Iterator[Fau
             ]
             divided = ((form, quotients(problem, x)) for form, x in divisors)
             yield of_codes("codes-misscaled", "The codes are made with other scales than are stored", divided)
-    yield from _unwritten(problem, found, wrong)
 
 
 def _half(wrong: Array) -> tuple[Array, ...]:
@@ -134,7 +135,9 @@ def _peaks(problem: Quantize, own: Array, half: tuple[Array, ...]) -> _Changes:
     )
     peaks[f"always {implied:.4g}"] = np.full_like(right, implied)
     excess = float(np.median((own * problem.peak_code - right)[half]))
-    peaks[f"plus an epsilon of {excess:.3g}"] = np.abs(right + excess)
+    peaks[f"plus an epsilon of {excess:.3g}, or of {excess / problem.peak_code:.3g} on the scale"] = np.abs(
+        right + excess
+    )
     return ((form, scales_for(problem, found)) for form, found in peaks.items())
 
 

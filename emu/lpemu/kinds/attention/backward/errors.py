@@ -121,21 +121,26 @@ class _Analysis:
             sample.add_gradients(one, held_p - p, held_ds - ds, delta - one.delta)
 
     def in_16_bits(self, tile: int) -> Sums:
-        """What a kernel gives that rounds its running sums after each tile of queries, or for dq of keys."""
+        """What a kernel gives that rounds its running sums after each tile of one head's queries, or for dq of keys."""
         if tile in self._in_16_bits:
             return self._in_16_bits[tile]
         sums = self._in_16_bits[tile] = Sums(self.problem)
-        for one in steps(self.problem, self.device):
+        attention = self.problem.attention
+        owners = sequence_of_rows(attention).ravel()
+        members = range(attention.heads // attention.kv_heads)
+        for one in itertools.chain(*(steps(self.problem, self.device, member) for member in members)):
+            queries = attention.sequences[owners[one.rows[0]]].queries
+            done = one.rows % sums["dq"].shape[2] + 1 - queries.start
             ds, p = (rounded(x, self.format) for x in (one.ds, one.state.weights))
             dq: Tensor = 0
             for first in range(0, len(one.k), tile):
                 dq = rounded(dq + ds[:, first : first + tile] @ one.k[first : first + tile], self.format)
             sums.add(one, dq=dq)
-            ends = np.flatnonzero((one.rows % sums["dq"].shape[2] + 1) % tile == 0) + 1
+            ends = np.flatnonzero((done % tile == 0) | (done == queries.length)) + 1
             for first, end in itertools.pairwise([0, *ends.tolist(), len(ds)]):
                 part = slice(first, end)
                 sums.add(one, dk=ds[part].T @ one.state.q[part], dv=p[part].T @ one.dout[part])
-                for name in ("dk", "dv") if end in ends or len(ds) < tile else ():
+                for name in ("dk", "dv") if end in ends else ():
                     sums[name][one.band.keys] = rounded(sums[name][one.band.keys], self.format)
         return sums
 
@@ -193,18 +198,15 @@ class _GradientErrors(NamedTuple):
     def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
         is_narrow = self.analysis.format.bits == 16 and self.name != "dsink"
         tiles = [tile for tile in _SUM_TILES if is_narrow and tile < max(self._terms, 2 * _SUM_TILES[0])]
-        return [Form("accumulator-16-bit", tile, False) for tile in tiles]
+        # A kernel whose terms differ in a last bit rounds each running sum otherwise than the replay.
+        grain = constants.ROUNDING_RMS * self.analysis.format.epsilon * math.sqrt(2 * self._terms)
+        return [Form("accumulator-16-bit", tile, False, grain / math.sqrt(tile)) for tile in tiles]
 
     def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, None]:
-        centre, tile = self._rows(self.analysis.centre, rows), by_shortcut(forms).get("accumulator-16-bit")
-        if tile is None:
-            return centre, None
-        # A kernel's roundings differ from these, so an error that is small by chance is raised to its usual size.
-        error = self._rows(self.analysis.in_16_bits(tile), rows) - centre
-        usual = np.minimum(
-            step(centre, self.analysis.format) * math.sqrt(self._terms / tile / 48), np.abs(centre)
-        )
-        return centre + np.copysign(np.maximum(np.abs(error), usual), error), None
+        tile = by_shortcut(forms).get("accumulator-16-bit")
+        return self._rows(
+            self.analysis.centre if tile is None else self.analysis.in_16_bits(tile), rows
+        ), None
 
     @property
     def _terms(self) -> int:
@@ -246,6 +248,8 @@ class _GradientErrors(NamedTuple):
             ),
             expected=formula * np.where(ratio > 9, ratio, 1),
             prints=np.hstack([finite(x / np.sqrt(formula)) @ signs for x in samples]),
+            # The RMS of a sum that runs from zero to the centre.
+            unknown_products=np.sqrt(centre**2 / 3 + self._rows(analysis.squares, rows) / 2),
             variance_along=None if self.name == "dsink" else variance_along,
         )
 

@@ -246,7 +246,7 @@ def _misread_tables(rows: Rows) -> Iterator[tuple[str, Array]]:
     if table is None or size is None:
         return
     (entries, slots), own = np.divmod(np.arange(rows.keys), size), table[rows.index]
-    tables = {f"the table's {how}": own[source] for how, source in misindexings(len(own), "entry")}
+    tables = {f"{how} of the table": own[source] for how, source in misindexings(len(own), "entry")}
     tables |= {f"pages that lie {x:+} from the table's": own + x for x in (-1, 1)}
     tables["pages 0, 1, 2 and so on, as if there were no table"] = np.arange(len(own))
     for tile in (2, 4, 8, 16):
@@ -261,6 +261,10 @@ def _misread_tables(rows: Rows) -> Iterator[tuple[str, Array]]:
 
 def _other_heads(rows: Rows) -> Iterator[Lead]:
     problem, outs = rows.problem, collections.defaultdict(list)
+    if problem.dim == problem.v_dim == len(rows.sample.columns):
+        logits = rows.masked(rows.capped(rows.scores_with(rows.v)) + rows.bias)
+        swapped = rows.summed(softmax_with_sink(logits, rows.sink)[0], rows.k)
+        yield Lead("k-and-v-swapped", "K and V have changed places", "", swapped, 0.25)
     for head in range(problem.kv_heads if problem.kv_heads > 1 else 0):
         k, v = rows.real("k", head, slice(None)), rows.real("v", head, slice(None))[:, rows.sample.columns]
         logits = rows.capped(rows.q @ k.T * problem.softmax_scale) + rows.bias

@@ -125,12 +125,13 @@ def _from_other_k(product: Product, first: int, end: int) -> Iterator[tuple[str,
 def _permuted_k(product: Product) -> Iterator[tuple[str, Array]]:
     for how, source in misindexings(product.problem.k, "k"):
         a, b = product.a[:, source], product.b[:, source]
-        for names, out in (
-            ("A is", product.out(a)),
-            ("B is", product.out(b=b)),
-            ("A and B are", product.out(a, b)),
-        ):
-            yield f"{names} read at {how}", out
+        # Where two k change places, it is all one in which operand they do.
+        is_swap = (source[source] == np.arange(len(source))).all()
+        hint = ", as from swapped nibbles" * how.endswith("xor 1")
+        yield f"{'A or B' if is_swap else 'A'} is read at {how}{hint}", product.out(a)
+        if not is_swap:
+            yield f"B is read at {how}", product.out(b=b)
+            yield f"A and B are read at {how}", product.out(a, b)
 
 
 def _from_other_memory(product: Product) -> Iterator[tuple[str, Array]]:
