@@ -1,17 +1,16 @@
-"""Machine code on disk, keyed on every source file that went into it, so that it cannot go stale."""
+"""Machine code on disk, keyed on the CPU, the compiler and all of the source, so that it cannot go stale."""
 
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import os
-import re
 from pathlib import Path
 
 from lpemu.base.atomic import replacing
 from lpemu.native.cpu import cpu_description
 
-_SOURCE_ROOT = Path(__file__).parents[2]
-_IMPORT = re.compile(r"^from (lpemu[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -22,31 +21,18 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _source_path(module: str) -> str | None:
-    path = os.path.join(_SOURCE_ROOT, *module.split(".")) + ".py"
-    return path if os.path.isfile(path) else None
-
-
-@functools.cache
-def _source(module: str) -> tuple[str, tuple[str, ...]]:
-    """The text of a module, and the package's modules that it imports."""
-    text = Path(_source_path(module) or module).read_text(encoding="utf-8")
-    named = [
-        candidate
-        for origin, names in _IMPORT.findall(text)
-        for candidate in (origin, *(f"{origin}.{name}" for name in re.findall(r"\b[a-z_0-9]+\b", names)))
-    ]
-    return text, tuple(name for name in named if _source_path(name))
+def _toolchain_digest() -> bytes:
+    """The CPU, the compiler's version and the package's source. Importing numba to ask it would take 0.3 s."""
+    numba = importlib.util.find_spec("numba")
+    assert numba and numba.origin
+    digest = hashlib.sha256(cpu_description().encode())
+    for path in (Path(numba.origin).with_name("_version.py"), *sorted(_PACKAGE.rglob("*.py"))):
+        digest.update(path.read_bytes())
+    return digest.digest()
 
 
 def cache_key(module: str, label: str) -> str:
-    reached, pending = set(), [module, "lpemu.native.compiler"]
-    while pending:
-        if (name := pending.pop()) not in reached:
-            reached.add(name)
-            pending += _source(name)[1]
-    parts = [module, label, cpu_description(), *(_source(name)[0] for name in sorted(reached))]
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(_toolchain_digest() + f"{module}\0{label}".encode()).hexdigest()[:32]
 
 
 def read_cached(key: str) -> bytes | None:
