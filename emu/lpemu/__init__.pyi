@@ -65,6 +65,7 @@ from lpemu.kinds.gemm.generate import random_gemm as random_gemm
 from lpemu.kinds.gemm.layers import quantize_weights as quantize_weights
 from lpemu.kinds.gemm.problem import Gemm as Gemm
 from lpemu.kinds.gemm.recipe import GemmRecipe as GemmRecipe
+from lpemu.kinds.op.problem import Op as Op
 from lpemu.kinds.quantize.generate import random_quantize as random_quantize
 from lpemu.kinds.quantize.problem import Quantize as Quantize
 from lpemu.kinds.rope.cbtable import read_cbtable as read_cbtable

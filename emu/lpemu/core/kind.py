@@ -67,6 +67,36 @@ class Exact(Generic[P]):
     nearest: Callable[[P, Mapping[str, Any]], Result] | None = None
 
 
+class Report(NamedTuple):
+    """A verdict, and what an explanation needs of the output that decides it."""
+
+    verdict: Verdict
+    # Gives that output's grid, its errors there in units of their limits, and sentences on their pattern.
+    errors: Callable[[], tuple[Grid, Array, list[str]]]
+
+
+@dataclass(frozen=True)
+class Followed(Generic[P]):
+    """The problem is a program. The kind follows a careful kernel's error through it, on the device of its inputs."""
+
+    # Takes the outputs by name, and the shortcuts that are allowed.
+    report: Callable[[P, Mapping[str, Any], frozenset[str]], Report]
+    # For budgets: the truth of the named output, and the error that a rounding at each step gives it.
+    roundings: Callable[[P, str | None], tuple[Array, Mapping[str, Array]]]
+
+
+@dataclass(frozen=True)
+class WithoutCode(Generic[P]):
+    """How a problem that holds a program is stored, since a file holds none."""
+
+    record: type
+    stored: Callable[[P], Any]
+    # Gives a problem that cannot be judged yet.
+    restored: Callable[[Any], P]
+    # Gives the first problem with the program of the second, or None if that is another.
+    completed: Callable[[P, P], P | None]
+
+
 @dataclass(frozen=True)
 class Stages(Generic[P, R]):
     """For budgets. Stage by stage, the output with everything up to it emulated and everything after it exact."""
@@ -117,7 +147,7 @@ class Cases(Generic[P]):
 class Kind(Generic[P, R]):
     problem: type[P]
     truth: Callable[[P], Result]
-    judging: Predicted[P, R] | Separate[P] | Exact[P]
+    judging: Predicted[P, R] | Separate[P] | Exact[P] | Followed[P]
     emulation: Emulation[P, R] | None = None
     faults: Callable[[], Sequence[Fault]]
     # The default limits of its Hypothesis strategy.
@@ -134,6 +164,7 @@ class Kind(Generic[P, R]):
     derived: tuple[str, ...] = ()
     # The records that its fields may hold, where those hold arrays in turn.
     records: tuple[type, ...] = ()
+    without_code: WithoutCode[P] | None = None
     # The axis along which a tensor's rows lie, from the tensor's name and rank.
     row_axis: Callable[[P, str, int], int] = lambda problem, name, rank: rank - 2
 

@@ -23,6 +23,8 @@ def named_outputs(problem: Problem, given: Any, **apart: Any) -> dict[str, Any]:
     """
     wanted = problem.outputs
     given = from_torchao(given) if is_torchao(given) else given
+    if hasattr(problem, "by_name"):
+        given = problem.by_name(given)
     if isinstance(given, Quantized):
         given = given.codes, given.scales
     if isinstance(given, Result):

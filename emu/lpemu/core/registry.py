@@ -18,6 +18,7 @@ KINDS = {
     "rope": "lpemu.kinds.rope",
     "quantize": "lpemu.kinds.quantize",
     "tile": "lpemu.kinds.transfer",
+    "op": "lpemu.kinds.op",
 }
 
 

@@ -19,17 +19,25 @@ from lpemu.formats.record import DTYPE_NAMES, E4M3FN, FORMATS, UE4M3, Format, ge
 
 def store_fields(problem: Problem, tensors: dict[str, Array]) -> dict[str, Any]:
     """Plain data for each field. Arrays are added to `tensors`, under the field's name."""
-    return _stored_record(problem, tensors, kind_of(problem).records)
-
-
-def restore_fields(kind: Kind[Any, Any], plain: Mapping[str, Any], tensors: Mapping[str, Array]) -> Any:
-    return _restored_record(
-        kind.problem, plain, tensors, {record.__name__: record for record in kind.records}
+    kind = kind_of(problem)
+    return _stored_record(
+        kind.without_code.stored(problem) if kind.without_code else problem, tensors, kind.records
     )
 
 
+def restore_fields(kind: Kind[Any, Any], plain: Mapping[str, Any], tensors: Mapping[str, Array]) -> Any:
+    records = {record.__name__: record for record in kind.records}
+    if kind.without_code is None:
+        return _restored_record(kind.problem, plain, tensors, records)
+    return kind.without_code.restored(_restored_record(kind.without_code.record, plain, tensors, records))
+
+
 def _stored_record(record: Any, tensors: dict[str, Array], records: tuple[type, ...]) -> dict[str, Any]:
-    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}
+    values = (
+        record
+        if isinstance(record, dict)
+        else {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}
+    )
     return {
         name: {"record": type(x).__name__, "fields": _stored_record(x, tensors, records)}
         if isinstance(x, records)
@@ -41,7 +49,7 @@ def _stored_record(record: Any, tensors: dict[str, Array], records: tuple[type, 
 def _restored_record(
     record: type, plain: Mapping[str, Any], tensors: Mapping[str, Array], records: Mapping[str, type]
 ) -> Any:
-    hints = field_types(record)
+    hints = dict.fromkeys(plain) if record is dict else field_types(record)
     for name in plain.keys() - hints:
         raise ValueError(f"unknown field of the problem {name!r}")
     values = {

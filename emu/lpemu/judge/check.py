@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lpemu.base.checks import switch, unknown
-from lpemu.core.kind import Exact, Separate
+from lpemu.core.kind import Exact, Followed, Separate
 from lpemu.core.outputs import named_outputs
 from lpemu.core.problem import Problem
 from lpemu.core.recipes import RecipeLike
@@ -48,6 +48,9 @@ def check(
     if isinstance(kind.judging, Exact):
         _refuse_unused(f"a {kind.name} problem", recipe=recipe, allow=allowed or None)
         return exact_verdict(problem, kind.judging, outputs, exact)
+    if isinstance(kind.judging, Followed):
+        _refuse_unused(f"an {kind.name} problem", recipe=recipe, exact=exact or None)
+        return kind.judging.report(problem, outputs, allowed).verdict
     if isinstance(kind.judging, Separate):
         _refuse_unused(f"an {kind.name} problem", recipe=recipe, exact=exact or None)
         judges = judges_for(problem, kind.judging, outputs)

@@ -45,6 +45,8 @@ def _on_device(value: Any, device: str) -> Any:
 
 def as_torch(record: Any, device: str) -> SimpleNamespace:
     """The fields of a problem, with each array as a contiguous torch tensor on `device`."""
+    if hasattr(record, "on_device"):
+        return SimpleNamespace(**record.on_device(device))
     fields = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
     return SimpleNamespace(**{name: _on_device(value, device) for name, value in fields.items()})
 

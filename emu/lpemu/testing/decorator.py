@@ -20,6 +20,7 @@ from lpemu.kernels.runner import TIMEOUT_SECONDS
 from lpemu.testing.callables import Isolated, call
 from lpemu.testing.fuzzer import FAILURES_FOLDER, Fuzzer
 from lpemu.testing.plugin import session
+from lpemu.testing.replay import OtherReference
 from lpemu.testing.report import Outcome
 from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS, search
 
@@ -105,11 +106,11 @@ def fuzz(
             count, start = (own if given is None else given for own, given in chosen)
             try:
                 report = (
-                    fuzzer.rerun(session.replay)
+                    fuzzer.rerun(session.replay, problems)
                     if session.replay
                     else fuzzer.run(problems, count, start, shrink_seconds)
                 )
-            except Unavailable as missing:
+            except (Unavailable, OtherReference) as missing:
                 if "PYTEST_CURRENT_TEST" in os.environ:
                     sys.modules["pytest"].skip(str(missing))
                 raise

@@ -23,7 +23,7 @@ from lpemu.core.outputs import differing
 from lpemu.core.problem import Problem
 from lpemu.core.recipes import RecipeLike, get_recipe, named_recipes
 from lpemu.core.registry import kind_of
-from lpemu.files.golden import Golden, load, make_golden
+from lpemu.files.golden import Golden, make_golden
 from lpemu.files.safetensors_file import serialize
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import to_float32
@@ -43,6 +43,7 @@ from lpemu.kernels.errors import (
 from lpemu.native.float_mode import ieee_mode
 from lpemu.targets.catalogue import TARGETS
 from lpemu.testing.callables import outputs_of
+from lpemu.testing.replay import saved_problem
 from lpemu.testing.report import FAILURES, Failure, Outcome, Report
 from lpemu.testing.search import EXAMPLES, SHRINK_SECONDS, search
 
@@ -102,9 +103,11 @@ class Fuzzer:
             return report
         return dataclasses.replace(report, failure=self._saved(self._explained(report.failure)))
 
-    def rerun(self, golden_file: str | os.PathLike[str]) -> Report:
-        """Run the one case in a golden file."""
-        start, outcome = time.monotonic(), self.judge(load(golden_file).problem)
+    def rerun(
+        self, golden_file: str | os.PathLike[str], problems: st.SearchStrategy[Any] | None = None
+    ) -> Report:
+        """Run the one case in a golden file. An Op takes its reference from the strategy `problems`."""
+        start, outcome = time.monotonic(), self.judge(saved_problem(golden_file, problems))
         failure = self._explained(Failure(outcome, outcome)) if outcome.kind in FAILURES else None
         refusal = outcome.text if outcome.kind == "unsupported" else ""
         return Report(self.name, Counter([outcome.kind]), time.monotonic() - start, failure, refusal)
@@ -158,7 +161,11 @@ class Fuzzer:
         golden, case = self._golden(failure.problem), failure.smallest
         if golden is None:
             return dataclasses.replace(failure, unsaved="a golden file needs a recipe, and no named one fits")
-        stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.name).strip('-')[:80]}-{golden.digest()[:8]}"
+        try:
+            digest = golden.digest()
+        except ValueError as error:
+            return dataclasses.replace(failure, unsaved=str(error))
+        stem = f"{re.sub(r'[^A-Za-z0-9_]+', '-', self.name).strip('-')[:80]}-{digest[:8]}"
         files = {Path(self.failures, f"{stem}.safetensors"): golden.parts()}
         if case.outputs:
             header, arrays = serialize(case.outputs, {})
@@ -174,7 +181,7 @@ class Fuzzer:
         replay = (
             self.replay + shlex.quote(str(golden_file))
             if self.replay
-            else f"fuzzer.rerun({str(golden_file)!r})"
+            else f"fuzzer.rerun({str(golden_file)!r}{', problems' if kind_of(case.problem).without_code else ''})"
         )
         return dataclasses.replace(failure, golden_file=golden_file, output_file=output_file, replay=replay)
 

@@ -45,7 +45,7 @@ class _Stop(BaseException):
 
 
 def fingerprint(problem: Problem) -> str:
-    return hashlib.sha256(pickle.dumps(problem)).hexdigest()
+    return hashlib.sha256(pickle.dumps(getattr(problem, "identity", problem))).hexdigest()
 
 
 class _Search:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from lpemu.core.compute import emulate, truth
-from lpemu.core.kind import Stages
+from lpemu.core.kind import Followed, Stages
 from lpemu.core.problem import Problem, main_output
 from lpemu.core.recipe import Recipe
 from lpemu.core.recipes import RecipeLike, get_recipe, on_target, recipe_for
@@ -27,6 +27,8 @@ Recipes: TypeAlias = RecipeLike | Several
 Targets: TypeAlias = Sequence[TargetLike] | None
 
 
+@overload
+def budget(problem: Problem, *, output: str | None = None) -> Budget: ...
 @overload
 def budget(
     problem: Problem, recipe: Several, *, source: Problem | None = None, quantize: str | None = None
@@ -46,11 +48,12 @@ def budget(
 ) -> Budgets: ...
 def budget(
     problem: Problem,
-    recipe: Recipes,
+    recipe: Recipes | None = None,
     *,
     source: Problem | None = None,
     quantize: str | None = None,
     targets: Targets = None,
+    output: str | None = None,
 ) -> Budget | Budgets:
     """Where the error of `emulate(problem, recipe)` comes from. Outputs whose truth is not finite are left out.
 
@@ -60,9 +63,28 @@ def budget(
 
     A list of recipes, or a dict of them by label, gives `Budgets`, side by side. So does `targets`, which
     runs each recipe on each of those GPUs.
+
+    An Op takes none of these. Its stages are the reference's steps, the costliest first, each with the error that
+    a rounding to 16 bits there gives the first output, or the one that `output` names.
     """
     kind = kind_of(problem)
+    if isinstance(kind.judging, Followed):
+        for name, given in {
+            "recipe": recipe,
+            "source": source,
+            "quantize": quantize,
+            "targets": targets,
+        }.items():
+            if given is not None:
+                raise ValueError(f"{name} is given, but the budget of an Op has no use for it; leave it out")
+        return _ranked_steps(problem, *kind.judging.roundings(problem, output))
+    if output is not None:
+        raise ValueError(
+            f"output={output!r} is for an Op; the budget of {kind.name} is that of its main output"
+        )
     stages = kind.emulated("a budget splits a recipe's error").stages()
+    if recipe is None:
+        raise TypeError(f"the budget of {kind.name} splits a recipe's error; give one from `lpemu recipes`")
     if source is not None and (kind_of(source), main_output(source).shape) != (
         kind,
         main_output(problem).shape,
@@ -88,6 +110,24 @@ def budget(
     }
     several = targets is not None or isinstance(recipe, list | tuple | Mapping)
     return Budgets(budgets) if several else budgets.popitem()[1]
+
+
+@ieee_mode
+def _ranked_steps(problem: Problem, reference: Array, errors: Mapping[str, Array]) -> Budget:
+    judged, total = (
+        np.where(np.isfinite(reference), reference, 0),
+        sum(errors.values(), np.zeros(reference.shape)),
+    )
+    stages = sorted(
+        (_stage(name, x, judged, total) for name, x in errors.items()), key=lambda stage: -stage.rms
+    )
+    return Budget(
+        problem.describe(),
+        "each step in 16 bits",
+        "defined",
+        tuple(stages),
+        _stage("total", total, judged, total),
+    )
 
 
 def _labelled(given: Any, targets: Targets, problem: Problem) -> dict[str, Recipe]:

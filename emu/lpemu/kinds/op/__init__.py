@@ -1,0 +1,1 @@
+"""Any operation, from its reference in torch."""

@@ -1,0 +1,94 @@
+"""What a reference starts from, kept so that every run starts from the same and changes nothing of the user's."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lpemu.formats.devices import Tensor
+from lpemu.kinds.op.follow.storage import address, laid_out_like, refuse, whole_storage
+from lpemu.kinds.op.follow.values import dtype_name, wide_dtype
+
+
+def check_followable(tensor: Tensor) -> None:
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        refuse(f"a tensor of the class {type(tensor).__name__}", "give plain tensors")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        refuse("a sparse, quantized, nested or meta tensor", "give plain tensors")
+    if tensor.is_complex() or dtype_name(tensor.dtype).endswith("_x2"):
+        refuse(f"a tensor of {tensor.dtype}", "write it with real numbers, one in each element")
+
+
+def copied(tensor: Tensor, copies: dict[tuple[int, Any], Tensor]) -> Tensor:
+    """With its strides. Tensors that share memory share it in `copies` too."""
+    check_followable(tensor)
+    key = address(tensor), tensor.dtype
+    if key not in copies:
+        copies[key] = whole_storage(tensor.detach()).clone()
+    return laid_out_like(copies[key], tensor).detach().requires_grad_(tensor.requires_grad)
+
+
+class Inputs:
+    """The arguments, and the tensors that the reference reaches otherwise, such as a module's weights."""
+
+    def __init__(self, devices: set[Any], random_states: dict[str, Tensor] | None = None) -> None:
+        self._gpus = sorted({device.index for device in devices if device.type == "cuda"})
+        now = self._random_states()
+        self.random_states = {
+            device: (random_states or {}).get(device, state) for device, state in now.items()
+        }
+        self.draws_random_numbers = False
+        self._autocasts = [
+            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in {"cpu", *(device.type for device in devices)}
+        ]
+        # By address and dtype: the user's tensor, which keeps that address taken, and a copy of its whole memory.
+        self._kept: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
+        self._generators: dict[int, tuple[Any, Tensor]] = {}
+        self._wide: dict[tuple[int, Any], Tensor] = {}
+        self.is_complete = False
+
+    def adopt(self, tensor: Tensor) -> None:
+        """A tensor that is a copy already."""
+        self._kept[address(tensor), tensor.dtype] = tensor, whole_storage(tensor.detach())
+
+    def wide(self, tensor: Tensor) -> Tensor:
+        """The whole memory behind a tensor as it was first seen, in float64. It must not be written."""
+        key = address(tensor), tensor.dtype
+        if key not in self._kept:
+            check_followable(tensor)
+            if self.is_complete:
+                return whole_storage(tensor.detach()).to(wide_dtype(tensor.dtype))
+            self._kept[key] = tensor, whole_storage(tensor.detach()).clone()
+        if key not in self._wide:
+            self._wide[key] = self._kept[key][1].to(wide_dtype(tensor.dtype))
+        return self._wide[key]
+
+    def free_memory(self) -> None:
+        self._wide.clear()
+
+    def first_state(self, generator: Any) -> Tensor:
+        return self._generators.setdefault(generator._cdata, (generator, generator.get_state()))[1]
+
+    def _random_states(self) -> dict[str, Tensor]:
+        return {"cpu": torch.get_rng_state()} | {f"cuda:{n}": torch.cuda.get_rng_state(n) for n in self._gpus}
+
+    @contextlib.contextmanager
+    def as_at_first(self) -> Iterator[None]:
+        """torch's random numbers and autocast as they were when the Op was made. The user's come back afterwards."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(_set_random_states, self._random_states())
+            _set_random_states(self.random_states)
+            for kind, is_enabled, dtype in self._autocasts:
+                if is_enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, is_enabled, cache_enabled=False))
+            yield
+
+
+def _set_random_states(states: dict[str, Tensor]) -> None:
+    for device, state in states.items():
+        if device == "cpu":
+            torch.set_rng_state(state)
+        else:
+            torch.cuda.set_rng_state(state, device)

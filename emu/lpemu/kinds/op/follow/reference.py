@@ -1,0 +1,134 @@
+"""A reference with its arguments, which can be run any number of times."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lpemu.formats.devices import Tensor
+from lpemu.kinds.op.follow.inputs import Inputs
+from lpemu.kinds.op.follow.run import Plan, Run
+from lpemu.kinds.op.follow.sides import Sides
+from lpemu.kinds.op.follow.storage import Held, Refusal, refuse
+from lpemu.kinds.op.follow.values import Value
+from lpemu.kinds.op.naming import named
+
+
+class Trace(NamedTuple):
+    """What a run gave."""
+
+    outputs: dict[str, Value]
+    taken: list[Tensor]
+    jumps: list[tuple[str, Sides]]
+    dtypes: set[Any]
+    longest_product: int
+    drift: float
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """As a careful kernel computes it: the scores stay in float32, and the weights may be rounded."""
+    if dropout_p:
+        refuse("scaled_dot_product_attention with dropout", "write it out, with the kernel's own mask")
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is not None:
+        is_mask = attn_mask.dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -torch.inf) if is_mask else scores + attn_mask
+    return torch.ops.aten._safe_softmax(scores, -1).to(value.dtype) @ value
+
+
+class _Functions(TorchFunctionMode):  # type: ignore[misc]
+    """What does not reach the operators, or reaches them in a form that depends on the device."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            function = _attention
+        elif function == torch.Tensor.data.__set__:
+            refuse("an assignment to Tensor.data", "use copy_")
+        elif function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.data_ptr):
+            # The run may have written to a tensor of the user's, or kept an earlier state of it.
+            return getattr(args[0].detach(), function.__name__)(**kwargs or {})
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
+class Reference:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        random_states: dict[str, Tensor] | None = None,
+    ) -> None:
+        """It takes the tensors among the arguments over, and runs the reference once."""
+        self.function, self.arguments = function, (args, dict(kwargs))
+        tensors = [x for x in tree_leaves(self.arguments) if isinstance(x, torch.Tensor)]
+        self.inputs = Inputs({x.device for x in tensors}, random_states)
+        for tensor in tensors:
+            self.inputs.adopt(tensor)
+        self.careful = self.run(Plan(follows_errors=True))
+        self.inputs.is_complete = True
+        self.inputs.free_memory()
+
+    def run(self, plan: Plan) -> Trace:
+        run, given = Run(self.inputs, plan), dict[int, Tensor]()
+
+        def held(tensor: Tensor) -> Tensor:
+            if id(tensor) not in given:
+                cell = run.cell_of(tensor.detach())
+                given[id(tensor)] = Held(cell, tensor, tensor.dtype).requires_grad_(tensor.requires_grad)
+            return given[id(tensor)]
+
+        with _eagerly(), self.inputs.as_at_first():
+            args, kwargs = tree_map_only(torch.Tensor, held, self.arguments)
+            try:
+                with run.running(), _Functions():
+                    returned = self.function(*args, **kwargs)
+                    if returned is None:
+                        returned = [x for x in given.values() if x._version]
+                        returned = returned[0] if len(returned) == 1 else returned
+            except Refusal as refusal:
+                raise ValueError(str(refusal)) from None
+        with torch.no_grad():
+            outputs = {name: _output(run, name, x) for name, x in named(returned).items()}
+        if not outputs:
+            raise ValueError("the reference must return a tensor or several, or write to its arguments")
+        return Trace(outputs, run.taken, run.jumps, run.dtypes, run.longest_product, run.drift)
+
+
+def _output(run: Run, name: str, returned: Any) -> Value:
+    if not isinstance(returned, torch.Tensor):
+        kind = type(returned).__name__
+        raise TypeError(
+            f"the reference must return tensors, but its {name} is a {kind}; leave out any .item()"
+        )
+    value = run.value_of(returned)
+    return Value(value.x, value.dtype, value.variance, value.sources | run.escaped, value.step)

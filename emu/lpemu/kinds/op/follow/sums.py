@@ -1,0 +1,337 @@
+"""Operators that add many values up: reductions, scattered sums, matrix products and convolutions.
+
+A kernel adds in float32, in any order. The errors that its terms bring are taken to be unrelated.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lpemu.formats.devices import Tensor, rounded
+from lpemu.formats.record import FP32, TF32
+from lpemu.judge import constants
+from lpemu.judge.sums import cut_by_matrix_unit
+from lpemu.kinds.op.follow.call import Call, composite, rule
+from lpemu.kinds.op.follow.moves import converted, move
+from lpemu.kinds.op.follow.pointwise import secant_variance
+from lpemu.kinds.op.follow.storage import refuse
+from lpemu.kinds.op.follow.values import REACH, Source, Value, format_of, is_16_bit
+
+aten = torch.ops.aten
+# An addition's error has the size of the running sum's last bit, in the worst binade.
+_ADDITION = FP32.epsilon**2 / 12
+_LARGEST_EXACT = 2.0**24
+
+
+def _summing_noise(running: Tensor, squares: Tensor, count: Any, addition: float = _ADDITION) -> Tensor:
+    """`running` is the size of the running sum where it was looked at. In between it wanders by the terms' sizes."""
+    return running.square().add_(squares, alpha=1 / 2).mul_((count + 4) * addition)
+
+
+def _is_whole(operands: list[Value], total: Tensor, squares: Callable[[], Tensor], count: int) -> bool:
+    """Small whole numbers add up exactly."""
+    return (
+        all(value.variance is None for value in operands)
+        and all(torch.equal(x, x.round()) for x in (total, *(y.x for y in operands)) if x.is_floating_point())
+        and bool((squares() * count < _LARGEST_EXACT**2).all())
+    )
+
+
+@rule("sum mean cumsum")
+def reduce(call: Call) -> Value:
+    if call["dtype"] is not None and not call["dtype"].is_floating_point:
+        call.given["self"] = converted(call, call["self"], call["dtype"])
+    (terms,), total = call.read(), call.evaluate()
+    if (
+        not call.run.follows_errors
+        or not terms.x.numel()
+        or not (total.is_floating_point() or terms.is_noisy)
+    ):
+        return call.result(total)
+
+    def summed(x: Tensor) -> Tensor:
+        return (
+            call.on(lambda _: x.double(), dtype=None)
+            if "dtype" in call.given
+            else call.on(lambda _: x.double())
+        )
+
+    axes = [call["dim"]] if call.name == "cumsum" else call["dim"] or range(terms.x.ndim)
+    count = math.prod(terms.x.shape[axis] for axis in axes) if terms.x.ndim else 1
+    weight = 1 / count if call.name == "mean" else 1
+    squares = summed(terms.x.double().square()).mul_(weight)
+    if weight == 1 and _is_whole([terms], total, lambda: squares, count):
+        return call.result(total)
+    running = total.double().abs()
+    if call.name == "cumsum":
+        running = running.cummax(axes[0]).values
+    elif count > 1:
+        axis = next(axis for axis in axes if terms.x.shape[axis] > 1)
+        half = terms.x.narrow(axis, 0, terms.x.shape[axis] // 2)
+        first = summed(half) * (half.numel() / terms.x.numel() if call.name == "mean" else 1)
+        running = torch.maximum(running, torch.maximum(first.abs(), (total - first).abs_()))
+    variance = _summing_noise(running, squares, count).mul_(total.is_floating_point())
+    if terms.variance is not None:
+        variance.add_(summed(terms.variance.expand(terms.x.shape)), alpha=weight)
+    return call.result(total, variance)
+
+
+@rule("prod cumprod")
+def running_product(call: Call) -> Value:
+    """The factors' relative errors add up."""
+    (factors,), total = call.read(), call.evaluate()
+    if not (call.run.follows_errors and total.is_floating_point()):
+        return call.result(total)
+    shares = torch.full_like(factors.x, _ADDITION, dtype=torch.float64)
+    if factors.variance is not None:
+        shares += (factors.variance / factors.x.square()).nan_to_num_(0, 0, 0)
+    shares = shares.cumsum(call["dim"]) if call.name == "cumprod" else shares.sum(call["dim"])
+    return call.result(total, total.square().mul_(shares.reshape(total.shape)))
+
+
+@rule(
+    "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward "
+    "_adaptive_avg_pool2d_backward max_pool2d_with_indices_backward col2im unfold_backward"
+)
+def weighted_sum(call: Call) -> Value:
+    """Linear in its first operand, with weights that are not negative. Its errors may all have one sign."""
+    terms, total = call.read()[0], call.on()
+    if not call.run.follows_errors:
+        return call.result(total, None, terms.dtype)
+    count = max(terms.x.numel() / max(total.numel(), 1), 1)
+    sigma = terms.x.square().mul_((count + 16) * _ADDITION)
+    sigma = (sigma if terms.variance is None else sigma.add_(terms.variance)).sqrt_()
+    return call.result(total, call.on(lambda x: sigma if x is terms else x.x).square_(), terms.dtype)
+
+
+@rule("index_add scatter_add scatter scatter_reduce index_put _unsafe_index_put _index_put_impl")
+def scattered_sum(call: Call) -> Value:
+    """In a 16-bit tensor the running sum is itself rounded, as by atomic additions."""
+    if call["reduce"] not in (None, "add", "sum") or call["include_self"] is False:
+        refuse(f"{call.operator} with reduce={call['reduce']!r}, include_self={call['include_self']}")
+    if not (call.name.endswith("_add") or call["accumulate"] or call["reduce"]):
+        return move(call)
+    before = call["self"]
+    terms = [value for value in call.read() if value.dtype == before.dtype or value.is_float]
+    start, added = call["self"], call["source"] or call["src"] or call["values"]
+    total = call.on()
+    if not (start.is_float and isinstance(added, Value)):
+        return call.result(total)
+
+    def summed(first: Tensor, rest: Tensor) -> Tensor:
+        alpha = {"alpha": call["alpha"] ** 2} if "alpha" in call.given else {}
+        return call.on(
+            lambda x: first if x is start else rest.expand(x.x.shape) if x is added else x.x, **alpha
+        )
+
+    if not call.run.follows_errors and start is before:
+        return call.result(total, None, start.dtype)
+    zero, one = total.new_zeros(()), total.new_ones(())
+    count = summed(zero.expand(total.shape), one).div_((call["alpha"] or 1) ** 2)
+    # What gets nothing added has not been read.
+    is_left = count == 0
+    result = replace(call.result(torch.where(is_left, before.x, total), None, start.dtype), is_mixed=True)
+    if not call.run.follows_errors:
+        return result
+    squares = summed(start.x.square(), added.x.square())
+    if _is_whole(terms, total, lambda: squares, int(count.max()) + 1 if count.numel() else 0):
+        return result
+    variance, sources = _summing_noise(total, squares, count), result.sources
+    if is_16_bit(start.dtype) and (count > 1).any():
+        variance += _summing_noise(total, squares, (count - 1) - 4, format_of(start.dtype).epsilon ** 2 / 12)
+        sources |= {Source(call.run.step.label)}
+    first, rest, left = (zero if x.variance is None else x.variance for x in (start, added, before))
+    variance += summed(first.expand(total.shape), rest)
+    return replace(
+        result, variance=torch.where(is_left, left, variance.nan_to_num_(0, 0, 0)), sources=sources
+    )
+
+
+@rule("amax amin max_pool2d_with_indices max_pool3d_with_indices")
+def extreme(call: Call) -> Any:
+    """It errs like any value that could be the greatest."""
+    (value,) = call.pass_on()
+
+    def first(x: Tensor) -> Tensor:
+        found = call.on(lambda _: x)
+        return found[0] if isinstance(found, tuple) else found
+
+    found, variance = call.on(), None
+    x = found[0] if isinstance(found, tuple) else found
+    if value.variance is not None:
+        variance = secant_variance(
+            first, value.x, x.double(), value.variance.expand(value.x.shape).clone(), True
+        )
+    result = call.passed_on(x, variance)
+    return (result, Value(found[1], found[1].dtype)) if isinstance(found, tuple) else result
+
+
+def _is_float32_data(value: Value) -> bool:
+    """Inputs that tf32 does not hold cannot go through a matrix unit unharmed."""
+    if value.variance is not None or value.dtype.itemsize < 4 or not value.is_float:
+        return False
+    sample = value.x.flatten()[:: value.x.numel() // 4096 + 1]
+    return not torch.equal(rounded(sample, TF32), sample)
+
+
+def _bilinear(
+    call: Call,
+    function: Callable[[Tensor, Tensor], Tensor],
+    a: Value,
+    b: Value,
+    count: int,
+    total: Tensor,
+    running: Tensor,
+) -> Tensor | None:
+    """The variance of `total`, which is function(a, b): sums of `count` products."""
+    left, right = a.x.double().square(), b.x.double().square()
+    squares = function(left, right)
+    call.run.note_product(count, 0)
+    if _is_whole([a, b], total, lambda: squares, count):
+        return None
+    variance = _summing_noise(running, squares, count)
+    if not (_is_float32_data(a) or _is_float32_data(b)):
+        drift = cut_by_matrix_unit(running, squares, count).nan_to_num_(0, 0, 0)
+        variance.addcmul_(drift, drift, value=REACH**-2)
+        size = total.nan_to_num(0, 0, 0).norm().clamp(min=FP32.min_normal)
+        call.run.note_product(count, float(drift.norm() / size))
+    if a.variance is not None:
+        variance += function(
+            a.variance.expand(a.x.shape), right if b.variance is None else right + b.variance
+        )
+    if b.variance is not None:
+        variance += function(left, b.variance.expand(b.x.shape))
+    return variance
+
+
+def _with_addend(
+    call: Call, total: Tensor, variance: Tensor | None, addend: Value | None, count: int
+) -> Value:
+    """A kernel may start its sums from the addend."""
+    if addend is not None and call.run.follows_errors:
+        size = count * _ADDITION + (constants.CUT_PER_PRODUCT * count / 4 / REACH) ** 2
+        own = addend.x.square().mul_(size + 4 * _ADDITION)
+        own = own if addend.variance is None else own.add_(addend.variance)
+        variance = own.expand(total.shape).clone() if variance is None else variance.add_(own)
+    return call.result(total if addend is None else total + addend.x, variance)
+
+
+@rule("mm bmm addmm baddbmm _int_mm")
+def matrix_product(call: Call) -> Value:
+    call.read()
+    *addend, a, b = (x for x in call.given.values() if isinstance(x, Value))
+    if not a.is_float and call.name != "_int_mm":
+        return call.result(call.on())
+    left, right, count, variance = a.x.double(), b.x.double(), a.x.shape[-1], None
+    if call.run.follows_errors:
+        middle = count // 2
+        first, second = (
+            left[..., :middle] @ right[..., :middle, :],
+            left[..., middle:] @ right[..., middle:, :],
+        )
+        total = first + second
+        running = torch.maximum(torch.maximum(first.abs_(), second.abs_()), total.abs())
+        variance = _bilinear(call, torch.matmul, a, b, count, total, running)
+    else:
+        total = call.run.product(a, b, torch.matmul)
+    if not a.is_float:
+        return call.result(total.int(), variance if a.is_noisy or b.is_noisy else None)
+    if (alpha := call["alpha"] or 0 if addend else 1) != 1:
+        total, variance = total * alpha, None if variance is None else variance * alpha**2
+    if not (addend and (beta := call["beta"])):
+        return call.result(total, variance)
+    spread = None if addend[0].variance is None else addend[0].variance * beta**2
+    return _with_addend(
+        call, total, variance, replace(addend[0], x=addend[0].x * beta, variance=spread), count
+    )
+
+
+def _convolved(
+    call: Call, function: Callable[[Tensor, Tensor], Tensor], a: Value, b: Value, count: int
+) -> Any:
+    total = call.run.product(a, b, function)
+    follows = call.run.follows_errors
+    return total, _bilinear(call, function, a, b, count, total, total.abs()) if follows else None
+
+
+@rule("convolution")
+def convolution(call: Call) -> Value:
+    call.read()
+    x, weight, bias = call["input"], call["weight"], call["bias"]
+    count = weight.x.numel() // weight.x.shape[1 if call["transposed"] else 0]
+    total, variance = _convolved(call, lambda a, b: call.on(input=a, weight=b, bias=None), x, weight, count)
+    if bias is not None:
+        shape = (-1, *[1] * (total.ndim - 2))
+        spread = None if bias.variance is None else bias.variance.reshape(shape)
+        bias = replace(bias, x=bias.x.reshape(shape), variance=spread)
+    return _with_addend(call, total, variance, bias, count)
+
+
+@rule("convolution_backward")
+def convolution_backward(call: Call) -> tuple[Value | None, ...]:
+    call.read()
+    grad, x, weight = call["grad_output"], call["input"], call["weight"]
+    places, taps = grad.x.numel() // grad.x.shape[1], weight.x.numel() // x.x.shape[1]
+
+    def gradient(index: int, name: str) -> Callable[[Tensor, Tensor], Tensor]:
+        mask = [n == index for n in range(3)]
+        return lambda a, b: call.on(grad_output=a, output_mask=mask, **{name: b})[index]
+
+    wanted, results = call["output_mask"], list[Value | None]([None] * 3)
+    for index, (name, other, count) in enumerate((("weight", weight, taps), ("input", x, places))):
+        if wanted[index]:
+            results[index] = call.result(*_convolved(call, gradient(index, name), grad, other, count))
+    if wanted[2]:
+        axes = [axis for axis in range(grad.x.ndim) if axis != 1]
+        results[2] = reduce(Call(call.run, aten.sum.dim_IntList, (replace(grad, step=None), axes), {}))
+    return tuple(results)
+
+
+@composite("mv")
+def matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
+    return aten.mm(matrix, vector[:, None])[:, 0]
+
+
+@composite("_scaled_mm")
+def scaled_product(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: Any = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    by_line = scale_a.numel() in (1, len(a)) and scale_b.numel() in (1, b.shape[1])
+    if scale_result is not None or scale_a.dtype != torch.float32 or not by_line:
+        refuse("aten._scaled_mm with block scales or scale_result", "multiply the dequantized operands")
+    total = aten.mm.dtype(a, b, torch.float32) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
+    return (total if bias is None else total + bias).to(out_dtype or a.dtype)
+
+
+@composite("_grouped_mm")
+def grouped_product(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Tensor:
+    if offs is None or bias is not None or (a.ndim, b.ndim) != (2, 3):
+        refuse("aten._grouped_mm but for rows in groups with no bias", "multiply the groups in a loop")
+    ends = offs.tolist()
+    parts = [a[start:end] @ matrix for start, end, matrix in zip([0, *ends], ends, b, strict=False)]
+    return torch.cat([*parts, a.new_zeros(len(a) - ends[-1], b.shape[2])]).to(out_dtype or a.dtype)
+
+
+@composite("var_mean")
+def variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    mean = x.mean(dim, keepdim=True)
+    freedom = max(x.numel() // max(mean.numel(), 1) - (1 if correction is None else correction), 0)
+    variance = (x - mean).square().sum(dim, keepdim=keepdim) / freedom
+    return variance, mean.reshape(variance.shape)
+
+
+@composite("var")
+def variance_alone(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Tensor:
+    return variance_and_mean(x, dim, correction=correction, keepdim=keepdim)[0]

@@ -1,0 +1,188 @@
+"""Puts the verdict on an Op together: the sides at its ties, the tests, and if those fail the shortcuts."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from lpemu.core.kind import Report
+from lpemu.core.prediction import Grid
+from lpemu.core.verdict import Finding, Verdict
+from lpemu.formats.arrays import Array
+from lpemu.judge import constants
+from lpemu.judge.accuracy import root_ratio
+from lpemu.judge.separate import joined, worst
+from lpemu.judge.shortcuts import SHORTCUTS
+from lpemu.kinds.op.follow.reference import Reference
+from lpemu.kinds.op.follow.values import FLOAT32_NOISE, REACH
+from lpemu.kinds.op.judging import figures
+from lpemu.kinds.op.judging.found import Found, as_rows, variance_of
+from lpemu.kinds.op.judging.limits import Limits, Test, margin
+from lpemu.kinds.op.judging.samples import spreads
+from lpemu.kinds.op.judging.shortcuts import shown_shortcuts, with_shortcut
+from lpemu.kinds.op.judging.ties import Settled, settled
+
+_TRUNCATED = "output-truncated"
+_STEPS_SHOWN = 4
+
+
+class _Account(NamedTuple):
+    """The tests under some shortcuts."""
+
+    limits: dict[str, Limits]
+    tests: dict[str, dict[str, Test]]
+    shortcuts: tuple[str, ...] = ()
+    is_confirmed: bool = True
+
+    @classmethod
+    def of(cls, limits: dict[str, Limits], *rest: Any) -> "_Account":
+        return cls(limits, {name: x.tests() for name, x in limits.items()}, *rest)
+
+    @property
+    def ok(self) -> bool:
+        return all(margin(tests) <= 1 for tests in self.tests.values())
+
+
+def _limits(reference: Reference, sides: Settled, found: Mapping[str, Found]) -> dict[str, Limits]:
+    spread, outputs = spreads(reference, sides.plan, sides.trace, found), sides.trace.outputs
+    # Two products in a row may each lose their share, and float32's other errors may be shared by all elements.
+    drift = 2 * sides.trace.drift + REACH**2 * FLOAT32_NOISE
+    return {
+        name: Limits(x, as_rows(outputs[name].x), variance_of(outputs[name]), spread.get(name), drift)
+        for name, x in found.items()
+    }
+
+
+def _looks_truncated(limits: Limits) -> bool:
+    """A truncation lowers every size by half a step, on average."""
+    found = limits.found
+    if found.format is None or found.format.bits > 16:
+        return False
+    lowered = (limits.centre.abs() - found.values.abs()) / (
+        12 * found.rounding_variance(limits.centre)
+    ).sqrt()
+    return 1 / 4 < float(lowered.masked_fill(~lowered.isfinite(), math.nan).nanmedian()) < 3 / 4
+
+
+def _accounts(
+    reference: Reference, sides: Settled, careful: _Account, allow: frozenset[str]
+) -> Iterator[_Account]:
+    """Under the shortcuts that a failing output may show, the likeliest first."""
+    bases = [careful]
+    if truncating := [
+        name for name, x in careful.limits.items() if margin(careful.tests[name]) > 1 and _looks_truncated(x)
+    ]:
+        found = {name: replace(x.found, truncates=name in truncating) for name, x in careful.limits.items()}
+        bases.append(_Account.of(_limits(reference, sides, found), (_TRUNCATED,)))
+        yield bases[-1]
+    for base in bases:
+        failing = base.limits[max(base.tests, key=lambda name: margin(base.tests[name]))]
+        for shown in shown_shortcuts(reference, sides.plan, sides.trace, failing, allow):
+            limits = {name: with_shortcut(x, shown) for name, x in base.limits.items()}
+            yield _Account.of(limits, (*base.shortcuts, shown.name), shown.is_confirmed)
+
+
+def _cost(careful: _Account, account: _Account, allow: frozenset[str]) -> tuple[list[Finding], str]:
+    """What the shortcuts that are not allowed cost, and why they are refused if they are."""
+    if not (names := [name for name in account.shortcuts if name not in allow]):
+        return [], ""
+    ratio = max(root_ratio(*figures.squared_errors(x)[:2]) for x in careful.limits.values() if x.found.format)
+    detail = f"{ratio:.3g} times a careful kernel's error"
+    is_guess = not account.is_confirmed and names != [_TRUNCATED]
+    used = math.inf if is_guess or _TRUNCATED in names else ratio / constants.MOST_RATIO
+    does = ", and ".join(f"{SHORTCUTS[name]} ({name})" for name in names) + f", at {detail}"
+    how = f"allow={names[0] if len(names) == 1 else names!r}"
+    reason = (
+        f"the output errs like a kernel that {does}, but no replay confirms it. If it does, give {how}"
+        if is_guess
+        else f"the kernel {does}. To accept that, give {how}"
+    )
+    return [Finding("shortcuts", used, detail, "fixed")], reason if used > 1 else ""
+
+
+def _listed(labels: list[str]) -> str:
+    more = f", and {len(labels) - _STEPS_SHOWN} more" if len(labels) > _STEPS_SHOWN else ""
+    return ", ".join(labels[:_STEPS_SHOWN]) + more
+
+
+def _remarks(sides: Settled, fails: bool) -> Iterator[Finding]:
+    """What sets the limits, as findings that use none of them."""
+    sources = sorted(frozenset().union(*(value.sources for value in sides.trace.outputs.values())))
+    if narrow := [source.label for source in sources if not source.is_jump]:
+        detail = f"the limits are wide because the reference holds these in 16 bits: {_listed(narrow)}"
+        yield Finding("16-bit steps", 0, detail, "fixed")
+    if sides.others:
+        taken = _listed([f"{count:,} of {label}" for label, count in sides.others.items()])
+        yield Finding("ties", 0, f"judged on the other side at {taken}", "proof")
+    if noisy := [source.label for source in sources if source.is_jump]:
+        detail = f"too many to try, so they widen the limits as noise: {_listed(noisy)}"
+        yield Finding("ties", 0, detail, "statistical")
+    if sides.unfinished and fails:
+        detail = f"not all could be tried, so a right kernel may fail: {_listed(sides.unfinished)}"
+        yield Finding("ties", 0, detail, "statistical")
+
+
+def _verdict(
+    problem: str, careful: Limits, limits: Limits, tests: dict[str, Test], may_pass: bool
+) -> Verdict:
+    found, findings = limits.found, []
+    for name, test in tests.items():
+        at = int(test.used.argmax())
+        row = figures.row_name(found, at) if len(test.used) == len(found.values) > at else ""
+        basis = "proof" if name == "non-finite" or found.format is None else "statistical"
+        findings.append(Finding(name, float(test.used.max()), test.detail(at).format(row=row), basis))
+    passes = all(finding.ok for finding in findings)
+    reason = figures.blindness(limits) if passes and may_pass else ""
+    mismatches, failing = ((), 0) if passes else figures.mismatches(limits)
+    golden = found.rounded(careful.centre)
+    return Verdict(
+        status="blind" if reason else "pass" if passes else "fail",
+        exact=False,
+        problem=problem,
+        against="the reference in float64",
+        evidence=None,
+        elements=golden.numel(),
+        differing=int(torch.count_nonzero((golden != found.values) & (golden == golden))),
+        findings=tuple(findings),
+        mismatches=mismatches,
+        failing=failing,
+        reason=reason,
+        measure=functools.partial(figures.accuracy, careful, limits, not findings[0].ok)
+        if found.format
+        else None,
+    )
+
+
+def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow: frozenset[str]) -> Report:
+    found = {name: Found.of(name, x, reference.careful.outputs[name]) for name, x in outputs.items()}
+    found = {name: x for name, x in found.items() if x.values.numel()}
+    if not found:
+        raise ValueError("the reference's outputs have no elements, so there is nothing to judge")
+    sides = settled(reference, found)
+    account = careful = _Account.of(_limits(reference, sides, found))
+    if not careful.ok:
+        account = next((x for x in _accounts(reference, sides, careful, allow) if x.ok), careful)
+    cost, refusal = _cost(careful, account, allow)
+    verdicts = {
+        name: _verdict(problem, careful.limits[name], account.limits[name], account.tests[name], not refusal)
+        for name in found
+    }
+    name = worst(verdicts)
+    verdict = joined(verdicts) if len(verdicts) > 1 else verdicts[name]
+    if refusal:
+        verdict = replace(verdict, status="fail", reason=refusal)
+    elif verdict.ok and not any(x.centre.any() for x in careful.limits.values()):
+        reason = "the right output is all zeros, so a kernel that does nothing would pass"
+        verdict = replace(verdict, status="blind", reason=reason)
+    findings = (*verdict.findings, *cost, *_remarks(sides, verdict.status == "fail"))
+    verdict = replace(verdict, findings=findings, shortcuts=account.shortcuts)
+
+    def errors() -> tuple[Grid, Array, list[str]]:
+        limits = careful.limits[name]
+        notes = figures.pattern(limits) if verdict.status == "fail" and not refusal else []
+        return *figures.errors_on_grid(limits, verdicts[name].failing > 0), notes
+
+    return Report(verdict, errors)

@@ -1,0 +1,66 @@
+"""The record of any operation. What needs torch is imported on first use."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from lpemu.core.kind import Followed, Kind, Report, WithoutCode
+from lpemu.core.result import Result
+from lpemu.formats.arrays import Array, as_array
+from lpemu.kinds.op.problem import Op, SavedOp
+
+
+@contextlib.contextmanager
+def _followed(op: Op) -> Iterator[Any]:
+    """The float64 copies of the inputs last as long as the runs that share them."""
+    reference = op.followed
+    try:
+        yield reference
+    finally:
+        reference.inputs.free_memory()
+
+
+def _truth(op: Op) -> Result:
+    """A cast to 8 bits is part of the operation, and a rounding to more is not."""
+    values = op.followed.careful.outputs
+    return Result.of(
+        {
+            name: as_array(x.x.to(x.dtype).to(x.x.dtype) if x.dtype.itemsize == 1 else x.x).copy()
+            for name, x in values.items()
+        }
+    )
+
+
+def _report(op: Op, outputs: Mapping[str, Any], allow: frozenset[str]) -> Report:
+    with _followed(op) as reference:
+        from lpemu.kinds.op.judging.report import report
+
+        return report(reference, op.describe(), outputs, allow)
+
+
+def _roundings(op: Op, output: str | None) -> tuple[Array, Mapping[str, Array]]:
+    with _followed(op) as reference:
+        from lpemu.kinds.op.budget import roundings
+
+        return roundings(reference, output)
+
+
+def _completed(saved: Op, drawn: Op) -> Op | None:
+    return saved.with_reference(drawn.reference) if saved.name == drawn.name else None
+
+
+def _limits() -> NoReturn:
+    raise ValueError(
+        "an op has no strategy of its own; draw lp.Op(reference, ...) in yours, and give that to @fuzz"
+    )
+
+
+KIND = Kind[Op, Any](
+    problem=Op,
+    truth=_truth,
+    judging=Followed(_report, _roundings),
+    faults=tuple,
+    limits=_limits,
+    records=(dict,),
+    without_code=WithoutCode(SavedOp, Op.saved, Op.restored, _completed),
+)
