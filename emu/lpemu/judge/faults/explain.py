@@ -10,7 +10,7 @@ import numpy as np
 from lpemu.base import progress
 from lpemu.core.compute import emulate
 from lpemu.core.fault import Fault
-from lpemu.core.kind import Exact, Separate
+from lpemu.core.kind import Exact, Followed, Separate
 from lpemu.core.outputs import named_outputs, output_values
 from lpemu.core.problem import Problem
 from lpemu.core.recipe import Recipe
@@ -26,6 +26,7 @@ from lpemu.judge.check import check
 from lpemu.judge.faults.catalogue import faults_for
 from lpemu.judge.faults.exact import explain_exact
 from lpemu.judge.faults.explanation import Explanation, Suspect
+from lpemu.judge.faults.followed import explain_followed
 from lpemu.judge.faults.output import scaled
 from lpemu.judge.faults.separate import explain_separate
 from lpemu.judge.faults.shape import error_shape, relative_errors
@@ -118,6 +119,10 @@ def explain(
     outputs = named_outputs(problem, out, lse=lse)
     if isinstance(kind.judging, Exact):
         return explain_exact(problem, kind.judging, outputs, check(problem, outputs, recipe, allow=allowed))
+    if isinstance(kind.judging, Followed):
+        if recipe is not None:
+            kind.emulated("a recipe is given")
+        return explain_followed(problem, kind.judging, outputs, allowed)
     if isinstance(kind.judging, Separate):
         if recipe is not None:
             kind.emulated("a recipe is given")
