@@ -43,12 +43,24 @@ def _own_noise(x: Tensor, roundings: int) -> Tensor:
     return x.double().square().mul_(roundings * FLOAT32_NOISE**2 * x.is_floating_point())
 
 
+def _is_rounding_trick(call: Call) -> bool:
+    """Casts in software add a large power of two and then read the bits, so that the addition's rounding is theirs."""
+    number = _number(call["other"])
+    if isinstance(number, torch.Tensor) and (number.numel() != 1 or call["other"].variance is not None):
+        return False
+    is_magic = float(number) >= 2**7 and math.frexp(number)[0] in (0.5, 0.75)
+    return is_magic and call.name == "add" and isinstance(call["self"], Value) and call["self"].is_float
+
+
 @rule("add sub rsub")
 def add(call: Call) -> Value:
     call.read()
     x = call.evaluate()
     if not call.run.follows_errors or _is_exact(call, x):
         return call.result(x)
+    if _is_rounding_trick(call):
+        variance, before = _own_noise(call["self"].x, 1), call["self"].variance
+        return call.result(x, variance.mul_(0) if before is None else variance.add_(before))
     variance, slopes = _own_noise(x, 1), (1, call["alpha"])[:: -1 if call.name == "rsub" else 1]
     for term, slope in zip((call["self"], call["other"]), slopes, strict=True):
         size = (slope * FLOAT32_NOISE) ** 2 * x.is_floating_point()

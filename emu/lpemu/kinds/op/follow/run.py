@@ -27,7 +27,7 @@ _NOT_THE_USERS = (
 )
 # Views in all but their schema.
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
-_DEEPEST = 32
+_DEEPEST, _META = 32, torch.device("meta")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -103,9 +103,11 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
         self._borrowed.add(key)
         return is_new
 
-    def value_of(self, tensor: Tensor) -> Value:
+    def value_of(self, tensor: Tensor, is_for_its_shape: bool = False) -> Value:
         self.dtypes.add(tensor.dtype)
-        return self.cell_of(tensor).read(tensor)
+        if (cell := self.cell_of(tensor)).is_stale and not is_for_its_shape:
+            refuse("a tensor that was changed through a view of another dtype", "clone it before that view")
+        return cell.read(tensor)
 
     def read(self, value: Value) -> Value:
         # Within one operator, torch keeps float32.
@@ -144,7 +146,7 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._depth:
-            self.step = Step(self.step.number + 1, "" if operator.is_view else _label(operator))
+            self.step = Step(self.step.number + 1, "" if _only_looks(operator) else _label(operator))
         self._depth += 1
         try:
             return self._dispatch(operator, args, kwargs or {})
@@ -161,7 +163,9 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
 
     def _dispatch(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, tensors = operator._opname, list(found(torch.Tensor, (args, kwargs)))
-        if operator.namespace == "profiler":
+        # A reference may build a module on the meta device, to give it weights afterwards.
+        is_meta = kwargs.get("device") == _META or any(x.is_meta for x in tensors)
+        if operator.namespace == "profiler" or is_meta:
             return operator(*args, **kwargs)
         if operator.namespace == "prim" and name in ("device", "layout"):
             return self.cell_of(args[0]).values.device if name == "device" else torch.strided
@@ -175,7 +179,7 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
             return self._held(_exact(args[0]))
         if operator is aten.view.dtype and args[1] != args[0].dtype:
             held = self._by_rule(jumps.bits_of, operator, args, kwargs)
-            held.cell.is_read_only = True
+            self.cell_of(args[0]).join(held.cell)
             return held
         if operator.is_view or name in _VIEWS or torch.Tag.inplace_view in operator.tags:
             return self._view(operator, args, kwargs)
@@ -195,7 +199,7 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
 
     def _by_rule(self, rule: Callable[[Call], Any], operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors, count = {id(x): x for x in found(torch.Tensor, (args, kwargs))}, len(self.taken)
-        values = {key: self.value_of(x) for key, x in tensors.items()}
+        values = {key: self.value_of(x, rule in (moves.constant, moves.empty)) for key, x in tensors.items()}
         call = Call(self, operator, *mapped(lambda x: values[id(x)], torch.Tensor, (args, kwargs)))
         result = rule(call)
         if isinstance(result, float):
@@ -305,6 +309,10 @@ def _lay_out(held: Held, like: Tensor) -> None:
         aten.set_.source_Storage_storage_offset(
             held, held.untyped_storage(), like.storage_offset(), like.shape, like.stride()
         )
+
+
+def _only_looks(operator: Any) -> bool:
+    return bool(operator.is_view) and operator is not aten.view.dtype
 
 
 def _is_random(operator: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -42,8 +43,9 @@ class Cell:
     is_mixed: bool = False
     # Whether nothing else refers to the two arrays. Otherwise they are copied before they are written.
     is_owned: bool = False
-    # Whether it is a copy of what torch would give as a view.
-    is_read_only: bool = False
+    # The cells that torch would have in the same memory under other dtypes, and whether one of those was written.
+    twins: "WeakSet[Cell] | None" = None
+    is_stale: bool = False
 
     @classmethod
     def of(cls, value: Value) -> tuple["Cell", Tensor]:
@@ -61,14 +63,18 @@ class Cell:
             variance = whole_storage(variance)
         return cls(whole_storage(x), variance, value.sources, value.step, value.is_mixed), x
 
+    def join(self, other: "Cell") -> None:
+        other.twins = self.twins = self.twins or WeakSet([self])
+        self.twins.add(other)
+
     def read(self, tensor: Tensor) -> Value:
         variance = None if self.variance is None else laid_out_like(self.variance, tensor)
         x = laid_out_like(self.values, tensor)
         return Value(x, tensor.dtype, variance, self.sources, self.step, self.is_mixed)
 
     def write(self, tensor: Tensor, value: Value) -> None:
-        if self.is_read_only:
-            refuse("a write through view(dtype)", "compute a new tensor instead")
+        for twin in self.twins or ():
+            twin.is_stale |= twin is not self
         if not self.is_owned:
             self.values, self.is_owned = self.values.clone(), True
             self.variance = None if self.variance is None else self.variance.clone()

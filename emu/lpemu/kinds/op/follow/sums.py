@@ -94,7 +94,9 @@ def running_product(call: Call) -> Value:
 
 @rule(
     "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward "
-    "_adaptive_avg_pool2d_backward max_pool2d_with_indices_backward col2im unfold_backward"
+    "avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward col2im unfold_backward "
+    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward upsample_nearest1d_backward "
+    "upsample_nearest2d_backward upsample_nearest3d_backward"
 )
 def weighted_sum(call: Call) -> Value:
     """Linear in its first operand, with weights that are not negative. Its errors may all have one sign."""

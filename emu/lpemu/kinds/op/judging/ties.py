@@ -19,7 +19,7 @@ from lpemu.kinds.op.follow.sides import Sides, Staircase
 from lpemu.kinds.op.judging.found import Found, as_rows, variance_of
 
 # These set the cost of the search: the runs for one jump, and for all.
-_RUNS_FOR_A_JUMP, _RUNS = 16, 64
+_RUNS_FOR_A_JUMP, _RUNS = 32, 96
 # Rows are searched if some element lies this many σ off.
 _SUSPICIOUS = 3
 # Among more ties than this, one at a time may not find the kernel's sides; and among more than this it is not tried.
