@@ -50,8 +50,7 @@ def kernels(options) -> int:
                 arch = "gfx1250" if "cross entropy" in name else "gfx950"
                 with lp.amdgpu.triton(arch) if is_emulated else contextlib.nullcontext():
                     out = operation.kernel(*inputs)
-                # The fp8 matrix units of Hopper and of gfx950 are coarse.
-                verdict = lp.check(op, out, allow=["coarse-accumulator"] * ("fp8 linear" in name))
+                verdict = lp.check(op, out, allow=operation.takes)
                 counts.update([verdict.status, (verdict.status, format), is_close(out, eager)])
                 margin = max(margin, verdict.margin)
                 if verdict.ok:

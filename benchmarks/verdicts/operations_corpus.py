@@ -19,7 +19,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Each width is compiled apart, so there are few.
 WIDTHS = (256, 1000, 2880)
 EPSILON = 1e-6
-EXPERTS, CHOSEN, HIDDEN = 16, 4, 128
+EXPERTS, CHOSEN = 16, 4
 
 
 class Draw:
@@ -56,6 +56,8 @@ class Operation(NamedTuple):
     needs_gpu: bool = False
     # What its source shows to be coarser than its reference. A failure is then no false alarm.
     flaw: str = ""
+    # The shortcuts that its silicon takes.
+    takes: tuple[str, ...] = ()
 
 
 def gradients(function):
@@ -134,7 +136,6 @@ def liger_rope(q, k, positions):
 
 
 def rope_tables(positions, q):
-    """They are looked up, so that kernel and reference have the same."""
     angles = np.arange(4096)[:, None] * 1e4 ** -np.tile(np.arange(32) / 32, 2)
     return [torch.from_numpy(f(angles)).to(q.dtype).to(q.device)[positions] for f in (np.cos, np.sin)]
 
@@ -234,15 +235,15 @@ def vllm_moe(x, scale, gate, gate_bias, up, up_bias, down, down_bias):
     return x + out.sum(1)
 
 
-def moe_inputs(draw):
+def moe_inputs(draw, hidden=128):
     """The first product is large enough for the clamp at 7 to matter."""
-    sizes = (EXPERTS, HIDDEN, 1), (EXPERTS, 2 * HIDDEN, HIDDEN, 3), (EXPERTS, HIDDEN, HIDDEN, 0.2)
+    sizes = (EXPERTS, hidden, 1), (EXPERTS, 2 * hidden, hidden, 3), (EXPERTS, hidden, hidden, 0.2)
     layers = [
         x
         for *shape, size in sizes
-        for x in (draw.normal(*shape, scale=size / HIDDEN**0.5), draw.normal(*shape[:-1], scale=0.3))
+        for x in (draw.normal(*shape, scale=size / hidden**0.5), draw.normal(*shape[:-1], scale=0.3))
     ]
-    return draw.activations(draw.rows, HIDDEN), draw.normal(HIDDEN, scale=0.2, mean=1).float(), *layers
+    return draw.activations(draw.rows, hidden), draw.normal(hidden, scale=0.2, mean=1).float(), *layers
 
 
 def _one(draw):
@@ -341,7 +342,9 @@ OPERATIONS |= {
     "vLLM SwiGLU to fp8": Operation(
         _vllm_swiglu_to_fp8, swiglu_to_fp8, lambda d: (d.activations(128, 512),), True
     ),
-    "vLLM fp8 linear layer": Operation(vllm_fp8_linear, fp8_linear, _fp8_layer, True),
+    "vLLM fp8 linear layer": Operation(
+        vllm_fp8_linear, fp8_linear, _fp8_layer, True, takes=("coarse-accumulator",)
+    ),
     "vLLM gpt-oss MoE": Operation(vllm_moe, gpt_oss_moe, moe_inputs, True),
     "transformers gpt-oss MoE": Operation(transformers_moe, gpt_oss_moe, moe_inputs),
     "gpt-oss MoE": Operation(gpt_oss_moe, transformers_moe, moe_inputs),

@@ -49,9 +49,9 @@ class _Peak(TorchDispatchMode):
 
 def _cases(draw):
     """Each is a reference, a right kernel and their inputs."""
-    x, y, weight = draw.normal(1024, 4096), draw.normal(1024, 4096), draw.normal(4096)
-    target = torch.from_numpy(draw.random.randint(4096, size=1024))
-    draw.rows, draw.kind = 1024, "normal"
+    x, y, weight = draw.normal(512, 4096), draw.normal(512, 4096), draw.normal(4096)
+    target = torch.from_numpy(draw.random.randint(4096, size=512))
+    draw.rows, draw.kind = 512, "normal"
     yield "RMSNorm in float32", corpus.gemma_norm, None, (x, weight)
     yield "Llama's RMSNorm*", corpus.llama_norm, None, (x, weight)
     yield "Llama's RMSNorm*, backward", corpus.gradients(corpus.llama_norm), None, ([y], x, weight)
@@ -61,20 +61,20 @@ def _cases(draw):
     yield "cross entropy", corpus.cross_entropy, None, (x, target)
     yield "RMSNorm to fp8*", corpus.norm_to_fp8, None, (x, weight)
     yield "GEMM", torch.mm, None, (x, y.T)
-    yield "attention*", kinds.attention, None, [draw.normal(1, 4, 1024, 128) for _ in "qkv"]
+    yield "attention*", kinds.attention, None, [draw.normal(1, 2, 1024, 128) for _ in "qkv"]
     yield (
         "convolution",
         corpus.convolution,
         None,
-        (draw.normal(8, 64, 56, 56), draw.normal(64, 64, 3, 3), weight[:64]),
+        (draw.normal(4, 64, 56, 56), draw.normal(64, 64, 3, 3), weight[:64]),
     )
-    yield "gpt-oss MoE*, with ties", corpus.transformers_moe, faults.moe, corpus.moe_inputs(draw)
+    yield "gpt-oss MoE*, with ties", corpus.transformers_moe, faults.moe, corpus.moe_inputs(draw, 512)
     yield "Llama's RMSNorm*, 8 rows", corpus.llama_norm, None, (x[:8].clone(), weight)
 
 
 def _seconds(job, device) -> float:
     times = []
-    for _ in range(4):
+    for _ in range(2):
         start = time.perf_counter() if device != "cpu" else time.process_time()
         job()
         if device != "cpu":
@@ -100,14 +100,17 @@ def measure(reference, kernel, inputs, device):
     def check():
         assert lp.check(lp.Op(reference, *inputs), out).ok
 
+    def sampled():
+        assert lp.check(lp.Op(reference, *inputs), out).ratio < 2
+
     own, theirs = (_seconds(job, device) for job in (check, plain))
-    memory, held = _peak(check), _peak(plain) + sum(x.nbytes for x in tree_leaves(wide))
-    scales = samples._SCALES
+    memory, held = _peak(sampled), _peak(plain) + sum(x.nbytes for x in tree_leaves(wide))
+    scales = samples.SCALES
     try:
-        samples._SCALES = (*scales, *(scale * 2**-0.125 for scale in scales))
-        return own, own / theirs, memory / held, _peak(check) / memory
+        samples.SCALES = (*scales, *(scale * 2**-0.125 for scale in scales))
+        return own, own / theirs, memory / held, _peak(sampled) / memory
     finally:
-        samples._SCALES = scales
+        samples.SCALES = scales
 
 
 def main(options) -> int:

@@ -6,7 +6,7 @@ import pytest
 import lpemu as lp
 from lpemu.base.records import to_plain
 from lpemu.cli.main import main
-from lpemu.core.registry import KINDS
+from lpemu.core.registry import KINDS, get_kind
 from lpemu.files.golden import VERSION
 from lpemu.suites.matrix import Suite
 
@@ -26,7 +26,8 @@ def assert_kept(stored, read, where):
         assert stored == read, where
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# An op's file cannot be judged without its reference, so it lies in tests/kinds/op.
+@pytest.mark.parametrize("kind", [name for name in KINDS if not get_kind(name).without_code])
 def test_each_kind_is_frozen_in_the_current_version(kind):
     assert list(FOLDER.glob(f"v{VERSION}-{kind}-*.safetensors"))
 

@@ -14,7 +14,8 @@ from lpemu.testing.report import Outcome
 from lpemu.testing.search import search
 
 
-@pytest.fixture(scope="module", params=KINDS)
+# An op has no strategy and no faults of its own, and its file holds no code. tests/kinds/op covers those.
+@pytest.fixture(scope="module", params=[name for name in KINDS if not get_kind(name).without_code])
 def kind(request):
     return get_kind(request.param)
 

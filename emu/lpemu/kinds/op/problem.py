@@ -4,7 +4,6 @@ import copy
 import functools
 import hashlib
 import importlib
-import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
@@ -37,11 +36,11 @@ class SavedOp:
 
 
 def _torch() -> Any:
-    if importlib.util.find_spec("torch") is None:
-        raise ModuleNotFoundError(
-            "lp.Op runs a torch reference, and needs torch: pip install torch", name="torch"
-        )
-    return importlib.import_module("torch")
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        advice = "lp.Op runs a reference in torch, which cannot be imported; run `pip install torch`"
+        raise ModuleNotFoundError(advice, name="torch") from error
 
 
 def _with_tensors(function: Callable[[Any], Any], arguments: Any) -> Any:

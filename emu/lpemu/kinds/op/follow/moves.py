@@ -111,15 +111,14 @@ def to_copy(call: Call) -> Value:
     if is_in_place and value.x.is_contiguous() and call["memory_format"] in (None, torch.preserve_format):
         return value
     x = call.on(lambda _: value.x, dtype=wide_dtype(value.dtype))
-    return replace(value, x=x, variance=None if value.variance is None else value.variance.to(x.device))
+    return replace(value, x=x).to(x.device)
 
 
 @rule("copy")
 def copy(call: Call) -> Value:
     like = call["self"]
     value = converted(call, call["src"], like.dtype)
-    variance = None if value.variance is None else value.variance.to(like.x.device)
-    return replace(value, x=value.x.to(like.x.device).expand(like.x.shape), variance=variance)
+    return replace(value, x=value.x.expand(like.x.shape)).to(like.x.device)
 
 
 @rule("_local_scalar_dense")

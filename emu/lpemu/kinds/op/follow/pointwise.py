@@ -134,6 +134,9 @@ def smooth(call: Call) -> Value:
     operands, x = call.read(), call.evaluate()
     if not call.run.follows_errors or _is_exact(call, x):
         return call.result(x)
+    if call.name == "pow" and call["exponent"] == 2 and not operands[0].is_noisy:
+        variance, before = _own_noise(x, 6), operands[0].variance
+        return call.result(x, variance if before is None else variance.addcmul_(before, x, value=4))
     variance = _own_noise(x, 2).add_(_FLUSHED)
     if call.name in _ERR_ABSOLUTELY.split():
         variance.add_(_ABSOLUTE_NOISE**2)

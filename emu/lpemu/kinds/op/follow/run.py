@@ -200,6 +200,8 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
     def _by_rule(self, rule: Callable[[Call], Any], operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors, count = {id(x): x for x in found(torch.Tensor, (args, kwargs))}, len(self.taken)
         values = {key: self.value_of(x, rule in (moves.constant, moves.empty)) for key, x in tensors.items()}
+        if (gpu := next((x.x.device for x in values.values() if not x.x.is_cpu), None)) is not None:
+            values = {key: x if x.x.ndim else x.to(gpu) for key, x in values.items()}
         call = Call(self, operator, *mapped(lambda x: values[id(x)], torch.Tensor, (args, kwargs)))
         result = rule(call)
         if isinstance(result, float):

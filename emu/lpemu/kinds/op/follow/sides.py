@@ -17,7 +17,9 @@ Change: TypeAlias = Callable[[Tensor], Tensor]
 # Where within its reach a value is tried, nearest first.
 _SHARES_OF_REACH = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 # Scores that lie more ranks apart than this are not swapped in one change.
-_FURTHEST_SWAP = 3
+_FURTHEST_SWAP = 4
+# A careful kernel's errors seldom exceed half their reach: in a few sites, and in this share of all.
+_FEW_SITES, _FAR_SHARE = 8, 1 / 64
 
 
 class Staircase:
@@ -53,6 +55,16 @@ class Staircase:
             self.own.dtype != torch.float64 or self._function(self.as_result(sites)).reshape(-1, 1) == sites
         )
         return ((self._ends[0] <= sites) & (sites <= self._ends[1]) & on_a_stair)[:, 0]
+
+    def plausible(self, sites: Tensor) -> Tensor:
+        """These sides; or if too many of them need an error near the end of its reach, the others alone."""
+        first, last, own = (self.by_site(x) for x in (self._at(-1 / 2), self._at(1 / 2), self.own))
+        is_far = (sites != own) & (
+            (sites < torch.minimum(first, last)) | (sites > torch.maximum(first, last))
+        )
+        return (
+            sites if is_far.sum() <= _FEW_SITES + _FAR_SHARE * len(sites) else torch.where(is_far, own, sites)
+        )
 
     def changes(self) -> Iterator[Change]:
         """The n-th gives each site the n-th nearest of its other sides."""
@@ -156,7 +168,19 @@ class Ranking:
 
     def changes(self) -> Iterator[Change]:
         for n in range(int(self._swaps[2].sum(1).max())):
-            yield functools.partial(self._swapped, *(x[:, n, None] for x in self._swaps))
+            swapped = functools.partial(self._swapped, *(x[:, n, None] for x in self._swaps))
+            yield swapped
+            # A wrong swap may have fitted a little better than none.
+            yield functools.partial(self._afresh, swapped(self.by_site(self.own)))
+
+    def _afresh(self, other: Tensor, sites: Tensor) -> Tensor:
+        return torch.where((other != self.by_site(self.own)).any(1, keepdim=True), other, sites)
+
+    @property
+    def are_all_offered(self) -> Tensor:
+        """For each site, whether `changes` reaches every score that ties for the last place."""
+        (low, high), own = self._ends, self.by_site(self.own)
+        return (high >= low.gather(1, own).amin(1, keepdim=True)).sum(1) <= own.shape[1] + _FURTHEST_SWAP
 
     def _swapped(self, first: Tensor, second: Tensor, is_tied: Tensor, sites: Tensor) -> Tensor:
         swapped = torch.where(sites == first, second, torch.where(sites == second, first, sites))

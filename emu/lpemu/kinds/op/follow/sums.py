@@ -23,7 +23,7 @@ from lpemu.kinds.op.follow.values import REACH, Source, Value, format_of, is_16_
 aten = torch.ops.aten
 # An addition's error has the size of the running sum's last bit, in the worst binade.
 _ADDITION = FP32.epsilon**2 / 12
-_LARGEST_EXACT = 2.0**24
+_LARGEST_EXACT, _ALL_BUT_EQUAL = 2.0**24, 1 - 2.0**-10
 
 
 def _summing_noise(running: Tensor, squares: Tensor, count: Any, addition: float = _ADDITION) -> Tensor:
@@ -74,6 +74,9 @@ def reduce(call: Call) -> Value:
         first = summed(half) * (half.numel() / terms.x.numel() if call.name == "mean" else 1)
         running = torch.maximum(running, torch.maximum(first.abs(), (total - first).abs_()))
     variance = _summing_noise(running, squares, count).mul_(total.is_floating_point())
+    # Equal terms are rounded alike each time, by up to half of the running sum's last bit.
+    are_equal = total.square() >= squares * (count * weight * _ALL_BUT_EQUAL)
+    variance.addcmul_(total.square(), are_equal, value=(count * FP32.epsilon / 4 / REACH) ** 2)
     if terms.variance is not None:
         variance.add_(summed(terms.variance.expand(terms.x.shape)), alpha=weight)
     return call.result(total, variance)
@@ -172,11 +175,13 @@ def extreme(call: Call) -> Any:
 
 
 def _is_float32_data(value: Value) -> bool:
-    """Inputs that tf32 does not hold cannot go through a matrix unit unharmed."""
+    """Inputs that tf32 does not hold go through no matrix unit. Their sums drift only if they repeat."""
     if value.variance is not None or value.dtype.itemsize < 4 or not value.is_float:
         return False
     sample = value.x.flatten()[:: value.x.numel() // 4096 + 1]
-    return not torch.equal(rounded(sample, TF32), sample)
+    return (
+        not torch.equal(rounded(sample, TF32), sample) and 2 * len(sample.unique()) > sample.count_nonzero()
+    )
 
 
 def _bilinear(

@@ -58,6 +58,11 @@ class Value:
     def is_noisy(self) -> bool:
         return bool(self.sources) and self.variance is not None
 
+    def to(self, device: Any) -> "Value":
+        return replace(
+            self, x=self.x.to(device), variance=None if self.variance is None else self.variance.to(device)
+        )
+
     def reach(self) -> Tensor | None:
         """How far a careful kernel's value may lie from x. A last rounding moves it by half a step at most."""
         if self.variance is None:

@@ -44,19 +44,19 @@ def _gains_caught(limits: Limits, columns: slice = slice(None)) -> tuple[Tensor,
     """The gain errors that fail for certain, in each row alone and in each part. NaN where the truth is all zeros."""
     found, size = limits.found, limits.centre[:, columns].abs()
     assert found.format is not None
-    room = limits.variance[:, columns].sqrt().mul_(REACH).add_(step(size, found.format))
-    rows = (
-        room.div_(size)
-        .masked_fill_(size > found.format.max, math.inf)
-        .nan_to_num_(math.inf, math.inf)
-        .amin(1)
-    )
+    reach, half_step = limits.variance[:, columns].sqrt().mul_(REACH), step(size, found.format).div_(2)
+    above, rows = found.rounded(size).sub_(size), size.new_zeros(len(size))
+    # An element fails once it is rounded across a boundary that lies beyond its reach. Its own error may resist.
+    for boundary in (half_step + above, half_step - above):
+        room = torch.where(boundary > reach, boundary, reach + 2 * half_step).add_(reach).div_(size)
+        room.masked_fill_(size > found.format.max, math.inf).nan_to_num_(math.inf, math.inf)
+        rows = torch.maximum(rows, room.amin(1))
     whole = math.inf
     if limits.spread is not None:
         # The kernel's own gain may hide some of it.
         by_gain = {name: 2 * x / limits.spread.information[name] for name, x in limits.gain_limits.items()}
         rows, whole = torch.fmin(rows, by_gain["rows"][:, 0]), float(by_gain["whole"].nan_to_num(math.inf))
-    is_live = torch.linalg.vector_norm(limits.centre, math.inf, 1) != 0
+    is_live = (limits.centre.amax(1) != 0) | (limits.centre.amin(1) != 0)
     parts = rows.reshape(count := _parts(found), -1).amin(1).clamp(max=whole if count == 1 else math.inf)
     return rows.masked_fill(~is_live, math.nan), parts.masked_fill(
         ~is_live.reshape(count, -1).any(1), math.nan
@@ -76,9 +76,7 @@ def squared_errors(limits: Limits) -> tuple[float, float, float]:
     return error, careful, size
 
 
-def accuracy(careful: Limits, deciding: Limits, is_broken: bool) -> Accuracy | None:
-    if careful.found.format is None:
-        return None
+def accuracy(careful: Limits, deciding: Limits, is_broken: bool) -> Accuracy:
     squares, predicted, size = squared_errors(careful)
     squares = math.inf if is_broken else squares
     rows, parts = (x[~x.isnan()] for x in _gains_caught(deciding))
@@ -88,13 +86,20 @@ def accuracy(careful: Limits, deciding: Limits, is_broken: bool) -> Accuracy | N
     )
 
 
+def _first_look(limits: Limits) -> Tensor:
+    """For each part, a gain that is caught. It may not be the least."""
+    return _gains_caught(limits, slice(None, None, limits.centre.shape[1] // _FEW_COLUMNS + 1))[1]
+
+
+def is_far_from_blind(limits: Limits) -> bool:
+    """Whether limits twice as wide would catch a tenth."""
+    return limits.found.format is None or not (_first_look(limits) >= constants.BLIND_GAIN / 2).any()
+
+
 def blindness(limits: Limits) -> str:
     """Which part could be zeros, negated or a little off and still pass. Empty if none could."""
     found, off, parts = limits.found, constants.BLIND_GAIN, _parts(limits.found)
-    is_live = (limits.centre != 0).reshape(parts, -1).any(1) if found.format is None else None
-    if is_live is None:
-        columns = slice(None, None, limits.centre.shape[1] // _FEW_COLUMNS + 1)
-        is_live = _gains_caught(limits, columns)[1] >= off
+    is_live = _first_look(limits) >= off if found.format else (limits.centre != 0).reshape(parts, -1).any(1)
     factors = {"zeros": 0, "negated": -1, f"{off:.0%} too large": 1 + off, f"{off:.0%} too small": 1 - off}
     # Whole numbers and powers of two have no values a tenth away.
     count = 4 if found.format is not None and found.format.mantissa_bits else 1

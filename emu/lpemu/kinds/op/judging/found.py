@@ -1,6 +1,8 @@
 """A kernel's output as rows and columns, and how far it lies from a right one."""
 
+import functools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from lpemu.kinds.op.follow.values import REACH, Value, dtype_name, format_of, is
 
 # A kernel may flush what lies below float32's normal numbers. This also keeps quotients finite.
 LEAST_VARIANCE = (FP32.min_normal / REACH) ** 2
+_BLOCK = 1 << 15
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -25,6 +28,19 @@ def variance_of(value: Value) -> Tensor:
     if value.variance is None:
         return as_rows(torch.full(value.x.shape, LEAST_VARIANCE, dtype=torch.float64, device=value.x.device))
     return as_rows(value.variance).clamp(min=LEAST_VARIANCE)
+
+
+def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same rows of each. On a CPU, work on a block that stays in the cache is several times as fast."""
+    rows = max(_BLOCK // tensors[0].shape[1], 1) if tensors[0].is_cpu else len(tensors[0])
+    return zip(*(x.split(rows) for x in tensors), strict=True)
+
+
+def blockwise(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    result = torch.empty(tensors[0].shape, dtype=torch.float64, device=tensors[0].device)
+    for part, *block in blocks(result, *tensors):
+        part.copy_(function(*block))
+    return result
 
 
 def all_finite(x: Tensor) -> bool:
@@ -62,7 +78,7 @@ class Found:
         values = tensor.to(right.x.device).to(torch.float64 if right.is_float else torch.int64, copy=True)
         return cls(name, as_rows(values.reshape(shape)), shape, dtype)
 
-    @property
+    @functools.cached_property
     def format(self) -> Format | None:
         return format_of(self.dtype) if self.dtype.is_floating_point else None
 
@@ -81,20 +97,19 @@ class Found:
             0, 0, 0
         )
 
-    def beyond_rounding(self, centre: Tensor, values: Tensor | None = None) -> Tensor:
+    def _beyond_rounding(self, centre: Tensor, values: Tensor) -> Tensor:
         """How far `centre` lies from the numbers that round to each value. Inf for an Inf or NaN out of place."""
-        values, format = self.values if values is None else values, self.format
-        if format is None:
+        if (format := self.format) is None:
             return (values - centre.long()).double().abs_()
         if format.bits > 8 and all_finite(values) and all_finite(centre):
             return self._distance(centre, values, format)
         # 8 bits clamp. Elsewhere Inf stands for the numbers beyond the largest.
         top = format.max if format.bits <= 8 else 2.0 ** (format.max_exponent + 1)
-        distance = self._distance(centre.clamp(-top, top), values.clamp(-top, top), format)
+        nearest = torch.where(values.abs() >= top, centre.clamp(-top, top), centre)
+        distance = self._distance(nearest, values.clamp(-top, top), format)
         if all_finite(distance) and all_finite(centre):
             return distance
         is_lost = ~centre.isfinite() | ((centre.abs() > top) & (format.bits <= 8))
-        distance.masked_fill_(centre.isinf() & values.isfinite() & (format.bits > 8), math.inf)
         is_excused = (is_lost & values.isnan()) | (centre.isnan() & values.isinf())
         return distance.nan_to_num_(math.inf, math.inf).masked_fill_(is_excused, 0)
 
@@ -107,5 +122,13 @@ class Found:
             return error.abs_().sub_(steps.mul_(is_outside)).clamp_(min=0)
         return error.abs_().sub_(steps, alpha=1 / 2).clamp_(min=0)
 
+    def differing(self, centre: Tensor) -> int:
+        """How many elements are not the rounded centre."""
+        pairs = ((self.rounded(x), found) for x, found in blocks(centre, self.values))
+        return int(sum(torch.count_nonzero((x != found) & (x == x)) for x, found in pairs))
+
     def squared_sigmas(self, centre: Tensor, variance: Tensor, values: Tensor | None = None) -> Tensor:
-        return self.beyond_rounding(centre, values).square_().div_(variance)
+        def squares(x: Tensor, noise: Tensor, found: Tensor) -> Tensor:
+            return self._beyond_rounding(x, found).square_().div_(noise)
+
+        return blockwise(squares, centre, variance, self.values if values is None else values)

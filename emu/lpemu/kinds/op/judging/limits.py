@@ -3,6 +3,7 @@
 Every element is held to the variance that was followed through the reference. Where that is float32's alone, this
 is tight, and it is all. Roundings to 16 bits leave more room, so rows, columns and the whole are then also tested
 for the size of their errors and for a gain. How far their errors move together is learnt from a few sampled kernels.
+Samples only widen the limits, so an output that passes after the first needs no more.
 """
 
 import copy
@@ -16,7 +17,7 @@ from lpemu.formats.devices import Tensor
 from lpemu.judge import constants
 from lpemu.judge.noise import sigmas
 from lpemu.kinds.op.follow.values import REACH
-from lpemu.kinds.op.judging.found import Found, all_finite
+from lpemu.kinds.op.judging.found import LEAST_VARIANCE, Found, all_finite, blocks, blockwise
 
 # The axes over which each test sums.
 _AXES = {"rows": (1,), "columns": (0,), "whole": (0, 1)}
@@ -24,7 +25,7 @@ _AXES = {"rows": (1,), "columns": (0,), "whole": (0, 1)}
 _MOST_SIGMAS = 10
 # A spread that is known from a few samples alone may be this many times too small: P(|t₄| > 4 · 4.9) is 4·10⁻⁵.
 _FEW_SAMPLES = 4
-_TINY = 1e-300
+_TINY, _HUGE = 1e-300, 1e30
 
 
 class Test(NamedTuple):
@@ -34,65 +35,91 @@ class Test(NamedTuple):
     detail: Callable[[int], str]
 
 
-def _sums(x: Tensor) -> dict[str, Tensor]:
-    rows = x.sum(1, keepdim=True)
-    return {"rows": rows, "columns": x.sum(0, keepdim=True), "whole": rows.sum(0, keepdim=True)}
+def _sums(function: Callable[..., Tensor], *tensors: Tensor) -> dict[str, Tensor]:
+    """Of a function of each element."""
+    rows, columns = [], 0
+    for block in blocks(*tensors):
+        terms = function(*block)
+        rows.append(terms.sum(1, keepdim=True))
+        columns = terms.sum(0, keepdim=True) + columns
+    by_row = torch.cat(rows)
+    return {"rows": by_row, "columns": columns, "whole": by_row.sum(0, keepdim=True)}
 
 
 def _finite(x: Tensor) -> Tensor:
-    return x if all_finite(x) else x.nan_to_num(0, 0, 0)
+    """In place."""
+    return x.nan_to_num_(0, 0, 0)
 
 
 class Spread:
     """What sampled kernels show of an output's errors. Its memory does not grow with their number."""
 
-    def __init__(self, found: Found, centre: Tensor, variance: Tensor) -> None:
-        self._found, self._centre, self.count = found, centre, 0
-        self._golden, self._per_sigma = found.rounded(centre), variance.rsqrt()
-        # A kernel's output may differ from the rounded truth by two roundings.
-        noise = found.rounding_variance(centre).mul_(2).add_(variance)
+    def __init__(self, found: Found, centre: Tensor, variance: Tensor, planned: int = 1) -> None:
+        """Until the `planned` samples are added, the others count as if they had no error."""
+
+        def direction(x: Tensor, noise: Tensor) -> Tensor:
+            # A kernel's output may differ from the rounded truth by two roundings.
+            return _finite(x / found.rounding_variance(x).mul_(2).add_(noise))
+
+        self._found, self._centre, self._variance, self.count = found, centre, variance, 0
+        self.planned = planned
         # The weights that best show a gain.
-        self.direction = torch.div(_finite(centre), noise, out=noise)
-        self.information = _sums(self.direction * _finite(centre))
-        self.squares = torch.zeros_like(variance)
-        self.gains, self.overlaps, self.sizes = (
-            dict.fromkeys(_AXES, 0.0 * variance[:1, :1]) for _ in range(3)
+        self.direction = blockwise(direction, centre, variance)
+        self.information = self.along(centre)
+        # In σ: the sum of the samples' squared errors, and the last one's error.
+        self.squares = self._last = variance.new_zeros(())
+        self.gains, self.overlaps, self.sizes, self._last_sizes = (
+            dict.fromkeys(_AXES, variance.new_zeros(1, 1)) for _ in range(4)
         )
-        self._last: tuple[Tensor, dict[str, Tensor]] | None = None
 
-    def gain_sums(self, values: Tensor, is_spare: bool = False) -> dict[str, Tensor]:
-        error = values.sub_(self._golden) if is_spare else values - self._golden
-        return _sums(error.mul_(self.direction).nan_to_num_(0, 0, 0))
+    def along(self, error: Tensor) -> dict[str, Tensor]:
+        return _sums(lambda x, weights: _finite(x * weights), error, self.direction)
 
-    def add(self, sample: Tensor) -> None:
+    def gain_sums(
+        self, values: Tensor, rounded: Callable[[Tensor], Tensor] = lambda x: x
+    ) -> dict[str, Tensor]:
+        def terms(x: Tensor, centre: Tensor, weights: Tensor) -> Tensor:
+            return _finite((rounded(x) - self._found.rounded(centre)).mul_(weights))
+
+        return _sums(terms, values, self._centre, self.direction)
+
+    def add(self, sample: Tensor, is_alone: bool = False) -> None:
+        """A sample that stays alone shows only its gains."""
+
+        def overlap(x: Tensor, centre: Tensor, variance: Tensor, squares: Tensor, last: Tensor) -> Tensor:
+            error = _finite((x - centre).square_().div_(variance)).clamp_(max=_HUGE).float()
+            squares += error
+            error = error.clamp_(max=_MOST_SIGMAS**2).sqrt_().copysign_((x - centre).float())
+            product = error * last
+            last.copy_(error)
+            return product
+
         self.count += 1
-        for name, total in self.gain_sums(self._found.rounded(sample), True).items():
+        for name, total in self.gain_sums(sample, self._found.rounded).items():
             self.gains[name] = self.gains[name] + total**2
-        error = (sample - self._centre).mul_(self._per_sigma).nan_to_num_(0, 0, 0)
-        self.squares.addcmul_(error, error)
-        error.clamp_(-_MOST_SIGMAS, _MOST_SIGMAS)
-        sizes = {
-            name: torch.linalg.vector_norm(error, dim=axes, keepdim=True) ** 2 for name, axes in _AXES.items()
-        }
-        if self._last is not None:
-            for name, overlap in _sums(self._last[0].mul_(error)).items():
-                self.overlaps[name] = self.overlaps[name] + overlap**2
-                self.sizes[name] = self.sizes[name] + sizes[name] * self._last[1][name]
-        self._last = error, sizes
+        if is_alone:
+            return
+        if self.count == 1:
+            self.squares, self._last = (torch.zeros_like(sample, dtype=torch.float32) for _ in range(2))
+        overlaps = _sums(overlap, sample, self._centre, self._variance, self.squares, self._last)
+        sizes = _sums(torch.square, self._last)
+        for name in _AXES:
+            self.overlaps[name] = self.overlaps[name] + overlaps[name].double() ** 2
+            self.sizes[name] = self.sizes[name] + sizes[name].double() * self._last_sizes[name]
+        self._last_sizes = sizes
 
-    def widening(self) -> Tensor:
-        """How much the samples exceed each element's variance, which takes its terms' errors to be unrelated."""
-        squares = self.squares / self.count
-        moved = torch.count_nonzero(squares).clamp(min=1)
-        usual = constants.WORST_BINADE**2 * squares.clamp(max=_MOST_SIGMAS**2).sum() / moved
-        return squares.clamp_(min=max(float(usual), 1))
+    def widened(self, moved: float) -> Tensor:
+        """The variance takes its terms' errors to be unrelated, so the samples may exceed it."""
+        total = _sums(lambda x: x.clamp(max=self.count * _MOST_SIGMAS**2), self.squares)["whole"]
+        usual = max(constants.WORST_BINADE**2 * float(total) / self.count / max(moved, 1), 1)
+        return blockwise(lambda x, y: (x / self.count).clamp_(min=usual) * y, self.squares, self._variance)
 
     def freedom(self, counts: dict[str, Tensor]) -> dict[str, Tensor]:
         """Two unrelated errors with d degrees of freedom meet at a squared cosine of 1/d."""
         inverse = {}
         for name in _AXES:
             overlaps, sizes = self.overlaps[name], self.sizes[name]
-            usual = overlaps.sum() / (sizes.sum() + _TINY) if sizes.any() else 1
+            usual = overlaps.sum() / (sizes.sum() + _TINY)
             inverse[name] = torch.maximum(overlaps / (sizes + _TINY), 1 / counts[name].clamp(min=1)).clamp(
                 min=usual
             )
@@ -103,7 +130,7 @@ class Spread:
 
     def gain_limits(self) -> dict[str, Tensor]:
         """For the sums of `gain_sums`. With unrelated errors their variance would be `information`."""
-        limits, count = {}, max(self.count, 1)
+        limits, count = {}, self.planned
         for name in _AXES:
             # Errors that a row or a column shares are seen in many of them, and so are known well.
             parts = _AXES if name == "whole" else (name,)
@@ -112,8 +139,8 @@ class Spread:
                 seen / count / (float(self.information["whole"]) + _TINY), 1
             )
             base = (self.information[name] * usual + _TINY).sqrt()
-            excess = ((self.gains[name] / count).sqrt() / base * constants.WORST_BINADE).clamp(min=1)
-            limits[name] = sigmas(base.numel()) * base * excess * excess.clamp(max=_FEW_SAMPLES)
+            excess = ((self.gains[name] / count).sqrt() / base).clamp(min=1)
+            limits[name] = sigmas(base.numel()) * base * excess * (excess / 2).clamp(1, _FEW_SAMPLES)
         return limits
 
 
@@ -131,14 +158,15 @@ class Limits:
         self.gain_limits = {
             name: x + drift * spread.information[name] for name, x in spread.gain_limits().items()
         }
-        if spread.count:
-            # Where no sample moves, the errors are float32's, and those may have one sign.
-            self.variance, self._moved = spread.widening().mul_(variance), spread.squares.sign()
-            self._counts = _sums(self._moved)
-            for name, freedom in spread.freedom(self._counts).items():
-                # Laurent and Massart (2000), lemma 1.
-                tail = math.log(freedom.numel() / constants.FALSE_ALARM) / freedom
-                self._size_limits[name] = 1 + 2 * tail.sqrt() + 2 * tail
+        is_complete = spread.count == spread.planned
+        # Where no sample moves, the errors are float32's, and those may have one sign.
+        self._counted = spread.squares > 0 if is_complete else variance > LEAST_VARIANCE
+        self._counts = _sums(torch.Tensor.double, self._counted)
+        self.variance = spread.widened(float(self._counts["whole"])) if is_complete else variance
+        for name, freedom in spread.freedom(self._counts).items():
+            # Laurent and Massart (2000), lemma 1.
+            tail = math.log(freedom.numel() / constants.FALSE_ALARM) / freedom
+            self._size_limits[name] = 1 + 2 * tail.sqrt() + 2 * tail
 
     def moved(self, shift: Tensor, noise: Tensor) -> "Limits":
         """For a kernel that has this error, and noise of this variance beside it."""
@@ -146,7 +174,7 @@ class Limits:
         moved.centre, moved.variance = self.centre + shift, self.variance + noise
         moved.spread = Spread(self.found, moved.centre, moved.variance)
         # The gain may differ from the replay's, and keeps any room that it had.
-        shared = _sums(moved.spread.direction * shift)
+        shared = moved.spread.along(shift)
         for name, limit in (own := moved.spread.gain_limits()).items():
             before = (
                 drift
@@ -179,7 +207,7 @@ class Limits:
             ),
         }
         if self._size_limits:
-            for name, total in _sums(squares.mul_(self._moved)).items():
+            for name, total in _sums(torch.mul, squares, self._counted).items():
                 tests[name] = self._size_test(name, total / self._counts[name].clamp(min=1))
         if self.spread is not None:
             for name, total in self.spread.gain_sums(self.found.values if values is None else values).items():

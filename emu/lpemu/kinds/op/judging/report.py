@@ -6,11 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
 from lpemu.core.kind import Report
 from lpemu.core.prediction import Grid
-from lpemu.core.verdict import Finding, Verdict
+from lpemu.core.verdict import Accuracy, Finding, Verdict
 from lpemu.formats.arrays import Array
 from lpemu.judge import constants
 from lpemu.judge.accuracy import root_ratio
@@ -18,10 +16,9 @@ from lpemu.judge.separate import joined, worst
 from lpemu.judge.shortcuts import SHORTCUTS
 from lpemu.kinds.op.follow.reference import Reference
 from lpemu.kinds.op.follow.values import FLOAT32_NOISE, REACH
-from lpemu.kinds.op.judging import figures
+from lpemu.kinds.op.judging import figures, samples
 from lpemu.kinds.op.judging.found import Found, as_rows, variance_of
-from lpemu.kinds.op.judging.limits import Limits, Test, margin
-from lpemu.kinds.op.judging.samples import spreads
+from lpemu.kinds.op.judging.limits import Limits, Spread, Test, margin
 from lpemu.kinds.op.judging.shortcuts import shown_shortcuts, with_shortcut
 from lpemu.kinds.op.judging.ties import Settled, settled
 
@@ -46,14 +43,20 @@ class _Account(NamedTuple):
         return all(margin(tests) <= 1 for tests in self.tests.values())
 
 
-def _limits(reference: Reference, sides: Settled, found: Mapping[str, Found]) -> dict[str, Limits]:
-    spread, outputs = spreads(reference, sides.plan, sides.trace, found), sides.trace.outputs
+def _limits(
+    reference: Reference, sides: Settled, found: Mapping[str, Found], is_first_look: bool = False
+) -> dict[str, Limits]:
+    outputs = {name: sides.trace.outputs[name] for name in found}
+    moments = {name: (found[name], as_rows(x.x), variance_of(x)) for name, x in outputs.items()}
+    spreads = {
+        name: Spread(*moments[name], len(samples.SCALES))
+        for name, x in outputs.items()
+        if x.is_float and samples.rounds_to_16_bits(x)
+    }
+    samples.sample(reference, sides.plan, sides.trace, spreads, 1 if is_first_look else len(samples.SCALES))
     # Two products in a row may each lose their share, and float32's other errors may be shared by all elements.
     drift = 2 * sides.trace.drift + REACH**2 * FLOAT32_NOISE
-    return {
-        name: Limits(x, as_rows(outputs[name].x), variance_of(outputs[name]), spread.get(name), drift)
-        for name, x in found.items()
-    }
+    return {name: Limits(*moments[name], spreads.get(name), drift) for name in found}
 
 
 def _looks_truncated(limits: Limits) -> bool:
@@ -137,15 +140,14 @@ def _verdict(
     passes = all(finding.ok for finding in findings)
     reason = figures.blindness(limits) if passes and may_pass else ""
     mismatches, failing = ((), 0) if passes else figures.mismatches(limits)
-    golden = found.rounded(careful.centre)
     return Verdict(
         status="blind" if reason else "pass" if passes else "fail",
         exact=False,
         problem=problem,
         against="the reference in float64",
         evidence=None,
-        elements=golden.numel(),
-        differing=int(torch.count_nonzero((golden != found.values) & (golden == golden))),
+        elements=found.values.numel(),
+        differing=found.differing(careful.centre),
         findings=tuple(findings),
         mismatches=mismatches,
         failing=failing,
@@ -156,13 +158,24 @@ def _verdict(
     )
 
 
+def _sampled_accuracy(reference: Reference, sides: Settled, found: Found) -> Accuracy:
+    (limits,) = _limits(reference, sides, {found.name: found}).values()
+    reference.inputs.free_memory()
+    return figures.accuracy(limits, limits, False)
+
+
 def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow: frozenset[str]) -> Report:
     found = {name: Found.of(name, x, reference.careful.outputs[name]) for name, x in outputs.items()}
     found = {name: x for name, x in found.items() if x.values.numel()}
     if not found:
         raise ValueError("the reference's outputs have no elements, so there is nothing to judge")
     sides = settled(reference, found)
-    account = careful = _Account.of(_limits(reference, sides, found))
+    careful = _Account.of(_limits(reference, sides, found, is_first_look=True))
+    is_first_look = any(x.spread for x in careful.limits.values())
+    if is_first_look and not (careful.ok and all(map(figures.is_far_from_blind, careful.limits.values()))):
+        del careful
+        careful, is_first_look = _Account.of(_limits(reference, sides, found)), False
+    account = careful
     if not careful.ok:
         account = next((x for x in _accounts(reference, sides, careful, allow) if x.ok), careful)
     cost, refusal = _cost(careful, account, allow)
@@ -177,6 +190,11 @@ def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow
     elif verdict.ok and not any(x.centre.any() for x in careful.limits.values()):
         reason = "the right output is all zeros, so a kernel that does nothing would pass"
         verdict = replace(verdict, status="blind", reason=reason)
+    if is_first_look and found[name].format is not None:
+        # What the case catches must hold under the widest limits.
+        verdict = replace(
+            verdict, measure=functools.partial(_sampled_accuracy, reference, sides, found[name])
+        )
     findings = (*verdict.findings, *cost, *_remarks(sides, verdict.status == "fail"))
     verdict = replace(verdict, findings=findings, shortcuts=account.shortcuts)
 

@@ -10,22 +10,19 @@ from lpemu.formats.devices import Tensor
 from lpemu.kinds.op.follow.reference import Reference, Trace
 from lpemu.kinds.op.follow.run import Plan
 from lpemu.kinds.op.follow.values import Value, holds, is_16_bit
-from lpemu.kinds.op.judging.found import Found, as_rows, variance_of
+from lpemu.kinds.op.judging.found import as_rows
 from lpemu.kinds.op.judging.limits import Spread
 
 # Each kernel rounds its values times one of these. So equal values err alike, as they do in any kernel, and
 # the kernels' errors are unrelated. The first is the reference as it stands.
-_SCALES = (1.0, 2**-0.25, 2**-0.5, 2**-0.75)
+SCALES = (1.0, 2**-0.25, 2**-0.5, 2**-0.75)
 
 
 def _rounded(scale: float, value: Value) -> Tensor | None:
     if not is_16_bit(value.dtype) or holds(value.dtype, value.x):
         return None
-    x = (
-        value.x.to(value.dtype).double()
-        if scale == 1
-        else (scaled := value.x * scale).copy_(scaled.to(value.dtype)).div_(scale)
-    )
+    x = value.x * scale
+    x.copy_(x.to(value.dtype)).div_(scale)
     return torch.where(value.x.to(value.dtype) == value.x, value.x, x) if value.is_mixed else x
 
 
@@ -33,17 +30,13 @@ def rounds_to_16_bits(value: Value) -> bool:
     return any(not source.is_jump for source in value.sources)
 
 
-def spreads(reference: Reference, plan: Plan, trace: Trace, found: Mapping[str, Found]) -> dict[str, Spread]:
-    """For the outputs that a rounding to 16 bits reaches. The kernels take the sides that `trace` does."""
-    spread = {
-        name: Spread(found[name], as_rows(value.x), variance_of(value))
-        for name, value in trace.outputs.items()
-        if name in found and value.is_float and rounds_to_16_bits(value)
-    }
+def sample(reference: Reference, plan: Plan, trace: Trace, spreads: Mapping[str, Spread], count: int) -> None:
+    """Adds the first `count` kernels' outputs to their spreads. The kernels take the sides that `trace` does."""
     sampling = replace(plan, follows_errors=False, sides=dict(enumerate(trace.taken)))
-    for scale in _SCALES if spread else ():
+    for scale in SCALES[:count] if spreads else ():
         outputs = reference.run(replace(sampling, rounding=functools.partial(_rounded, scale))).outputs
-        for name in spread:
-            if name in outputs and outputs[name].x.shape == trace.outputs[name].x.shape:
-                spread[name].add(as_rows(outputs[name].x))
-    return spread
+        for name, spread in spreads.items():
+            # A rounding may change what a reference does with `.item()`, and so the shapes.
+            truth = trace.outputs[name].x
+            is_alike = name in outputs and outputs[name].x.shape == truth.shape
+            spread.add(as_rows(outputs[name].x if is_alike else truth), count == 1)

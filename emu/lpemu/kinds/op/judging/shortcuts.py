@@ -145,6 +145,11 @@ def shown_shortcuts(
     def energy(x: Tensor) -> float:
         return float((x.square() / careful).sum())
 
+    def unrounded(shift: Tensor | float) -> float:
+        return float(
+            found.squared_sigmas(centre + shift, careful, found.values[every]).nan_to_num_(0, 0).sum()
+        )
+
     gain = (error * centre / careful).sum() / (centre.square() / careful).sum()
     without_gain, shown = energy(error - gain * centre), []
     replaying = replace(plan, follows_errors=False, sides=dict(enumerate(trace.taken)))
@@ -173,7 +178,11 @@ def shown_shortcuts(
                 rest, left = size(error - strength * shift), energy(error - strength * shift)
                 doubt = math.sqrt(2 * max(rest - 1, 0) / own) if form.exact else _MOST_DOUBT
                 doubt = min(max(doubt, _LEAST_DOUBT), _MOST_DOUBT)
-                fits.append(Shown(form.shortcut, shifts, strength, doubt, left < without_gain, left))
+                # A replay may repeat the output's own rounding, which is no evidence for it.
+                is_confirmed = left < without_gain and unrounded(strength * shift) < unrounded(0) / (
+                    1 + form.exact
+                )
+                fits.append(Shown(form.shortcut, shifts, strength, doubt, is_confirmed, left))
             elif own / _FURTHEST <= size(error) - 1 <= own * 2:
                 fits.append(
                     Shown(

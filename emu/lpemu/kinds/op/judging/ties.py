@@ -166,7 +166,9 @@ class _Search:
                     fit.worst(names, groups).where(is_better, worst),
                 )
                 sizes = sizes.masked_fill(is_next, 0)
-        return sites, most_ties() <= _FEW_TIES or not isinstance(sides, Staircase)
+        if isinstance(sides, Staircase):
+            return sites, most_ties() <= _FEW_TIES
+        return sites, bool(sides.are_all_offered[by_site(worst > _SUSPICIOUS**2)].all())
 
 
 def _divisors(number: int) -> list[int]:
@@ -185,9 +187,10 @@ def settled(reference: Reference, found: Mapping[str, Found]) -> Settled:
         is_staircase = isinstance(sides, Staircase)
         if not (is_staircase and number >= search.plan.noisy_from) and sides.tied.any():
             sites, is_thorough = search.settle(number, sides)
+            sites = sides.plausible(sites) if isinstance(sides, Staircase) else sites
             if is_staircase and not is_thorough:
                 search.follow(replace(search.plan, noisy_from=number))
-            elif count := int((sites != sides.by_site(sides.own)).any(1).logical_and(sides.tied).sum()):
+            elif count := int((sites != sides.by_site(sides.own)).any(1).sum()):
                 others[label] = others.get(label, 0) + count
                 search.follow(search.with_sides(number, sides, sites))
             unfinished += [label] * (not is_staircase and not is_thorough)

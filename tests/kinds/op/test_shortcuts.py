@@ -1,0 +1,73 @@
+"""A product's shortcuts are recognised inside a larger operation."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import lpemu as lp
+
+
+def layer(x, w, bias):
+    return functional.silu(x.float() @ w.float() + bias).to(bias.dtype)
+
+
+def cut(x, bits):
+    return (x.view(torch.int32) & -(1 << 23 - bits)).view(torch.float32)
+
+
+def in_parts(x, w, run, parts, totals):
+    total = 0
+    for a, b in zip(x.split(run, 1), w.split(run), strict=True):
+        total = (total + (a.float() @ b.float()).to(parts).float()).to(totals).float()
+    return total
+
+
+F32, BF16 = torch.float32, torch.bfloat16
+# The operands' dtype, the product, and whether it passes unasked.
+KERNELS = {
+    "tf32": (F32, lambda x, w: cut(x, 10) @ cut(w, 10), False),
+    "coarse-accumulator": (
+        torch.float8_e4m3fn,
+        lambda x, w: torch.from_numpy(lp.matmul(x, w, target="sm90")),
+        False,
+    ),
+    "accumulator-16-bit": (BF16, lambda x, w: in_parts(x, w, 16, F32, BF16), False),
+    "splits-16-bit": (BF16, lambda x, w: in_parts(x, w, 256, BF16, F32), True),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_shortcut_is_named_and_allowing_it_hides_no_fault(name, normal):
+    dtype, product, is_cheap = KERNELS[name]
+    x, w = normal(32, 1024, dtype=dtype), normal(1024, 64, dtype=dtype, scale=1 / 32)
+    bias = normal(64, dtype=BF16 if dtype == BF16 else F32)
+    op, out = lp.Op(layer, x, w, bias), functional.silu(product(x, w) + bias).to(bias.dtype)
+    verdict = lp.check(op, out)
+    assert (verdict.shortcuts, verdict.ok) == ((name,), is_cheap)
+    assert is_cheap or f"allow={name!r}" in verdict.reason
+    assert lp.check(op, out, allow=name).ok
+    out[3] *= 1 + 8 * verdict.error
+    assert lp.check(op, out, allow=name).status == "fail"
+    assert lp.check(op, layer(x, w, bias), allow=name).shortcuts == ()
+
+
+def test_tf32_is_recognised_in_a_convolution(normal):
+    x, w = normal(2, 8, 12, 12, dtype=F32), normal(8, 8, 3, 3, dtype=F32)
+    op, out = lp.Op(functional.conv2d, x, w), functional.conv2d(cut(x, 10), cut(w, 10))
+    assert lp.check(op, out).shortcuts == ("tf32",) and lp.check(op, out, allow="tf32").ok
+
+
+def test_truncation_never_passes_unasked(normal):
+    x = normal(32, 256)
+    op, out = lp.Op(functional.gelu, x), cut(functional.gelu(x.float()), 7).bfloat16()
+    verdict = lp.check(op, out)
+    assert (verdict.status, verdict.shortcuts) == ("fail", ("output-truncated",))
+    assert lp.check(op, out, allow="output-truncated").ok
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_noise_or_a_gain_of_a_shortcuts_size_does_not_pass_for_one(size, normal):
+    x, w = normal(32, 1024), normal(1024, 64)
+    op, exact = lp.Op(torch.mm, x, w), x.float() @ w.float()
+    for error in (normal(32, 64, dtype=F32) * exact.std(), exact):
+        assert lp.check(op, (exact + size * 0.0017 * error).bfloat16()).status == "fail"
