@@ -77,11 +77,12 @@ class Op:
 
         if not callable(function):
             raise TypeError(f"reference must be a function of the arguments, not {type(function).__name__}")
-        self._reference: Reference | None = Reference(function, *_copied(arguments), random_states)
+        args, kwargs = _copied(arguments)
+        self._reference: Reference | None = Reference(function, args, kwargs, random_states)
         self._saved: SavedOp | None = None
         named_one = getattr(function, "func", function)
         self.name: str = getattr(named_one, "__name__", type(named_one).__name__)
-        self._results = [
+        self._results: list[list[Any]] = [
             [name, list(value.x.shape), str(value.dtype).removeprefix("torch.")]
             for name, value in self._reference.careful.outputs.items()
         ]

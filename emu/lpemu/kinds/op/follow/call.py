@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
 from lpemu.formats.devices import Tensor
-from lpemu.kinds.op.follow.sides import Sides
+from lpemu.kinds.op.follow.sides import Sides, Staircase
 from lpemu.kinds.op.follow.values import Source, Step, Value, cleaned, promoted, wide_dtype
+
+F = TypeVar("F")
 
 
 class Context(Protocol):
@@ -114,11 +116,12 @@ class Call:
         sources = frozenset().union(*(value.sources for value in operands))
         return Value(x, dtype, None if variance is None else cleaned(variance), sources, self.run.step)
 
-    def jumped(self, sides: Sides, dtype: Any = None) -> Value:
+    def jumped(self, sides: Staircase, dtype: Any = None) -> Value:
         return jumped(self.run, self.result(sides.own, None, dtype), sides)
 
 
-def jumped(run: Context, value: Value, sides: Sides) -> Value:
+def jumped(run: Context, value: Value, sides: Staircase) -> Value:
+    sides.is_after_16_bits = bool(value.sources)
     x, variance = run.jump(sides)
     # On the side that the kernel took, its value is exact.
     sources = frozenset() if variance is None else value.sources | {Source(run.step.label, True)}
@@ -132,13 +135,17 @@ RULES: dict[str, Rule] = {}
 COMPOSITES: dict[str, Callable[..., Any]] = {}
 
 
-def listed(table: dict[str, Any], names: str) -> Callable[[Any], Any]:
-    def add(function: Any) -> Any:
+def _listed(table: dict[str, Any], names: str) -> Callable[[F], F]:
+    def add(function: F) -> F:
         table.update(dict.fromkeys(names.split(), function))
         return function
 
     return add
 
 
-rule = functools.partial(listed, RULES)
-composite = functools.partial(listed, COMPOSITES)
+def rule(names: str) -> Callable[[F], F]:
+    return _listed(RULES, names)
+
+
+def composite(names: str) -> Callable[[F], F]:
+    return _listed(COMPOSITES, names)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lpemu.formats.devices import Tensor
-from lpemu.kinds.op.follow.call import COMPOSITES, Call, composite, jumped, rule
+from lpemu.kinds.op.follow.call import Call, composite, jumped, rule
 from lpemu.kinds.op.follow.pointwise import divide, piecewise
 from lpemu.kinds.op.follow.sides import Ranking, Staircase
 from lpemu.kinds.op.follow.sums import extreme
@@ -121,7 +121,9 @@ def whole_quotient(a: Any, b: Any, *, rounding_mode: str) -> Tensor:
     return (a / b).floor() if rounding_mode == "floor" else (a / b).trunc()
 
 
-COMPOSITES["floor_divide"] = lambda a, b: torch.div(a, b, rounding_mode="floor")
+@composite("floor_divide")
+def floor_divide(a: Any, b: Any) -> Tensor:
+    return torch.div(a, b, rounding_mode="floor")
 
 
 @composite("remainder")

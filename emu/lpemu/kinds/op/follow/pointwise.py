@@ -25,7 +25,8 @@ _ERR_ABSOLUTELY = (
 )
 # The same, times their argument.
 _GATES = "gelu mish"
-_ERR_RELATIVELY = "exp exp2 sqrt rsqrt reciprocal pow sigmoid silu tan asin acos atan sinh cosh asinh acosh atanh hypot erfinv"
+_ERR_RELATIVELY = "exp exp2 sqrt rsqrt reciprocal pow sigmoid silu hypot erfinv"
+_ARCS = "tan asin acos atan sinh cosh asinh acosh atanh"
 
 
 def _number(x: Any) -> Any:
@@ -129,7 +130,7 @@ def _varied(call: Call, operand: Value) -> Callable[[Tensor], Tensor]:
     return lambda moved: call.on(lambda value: moved if value is operand else value.x.double())
 
 
-@rule(f"{_ERR_ABSOLUTELY} {_GATES} {_ERR_RELATIVELY}")
+@rule(f"{_ERR_ABSOLUTELY} {_GATES} {_ERR_RELATIVELY} {_ARCS}")
 def smooth(call: Call) -> Value:
     operands, x = call.read(), call.evaluate()
     if not call.run.follows_errors or _is_exact(call, x):
@@ -179,14 +180,15 @@ def logical(call: Call) -> Value:
     x = call.on()
     parts = [value.variance for value in call.operands if value.variance is not None]
     # Noise has no meaning in the bits of a whole number.
-    return call.result(x, sum(parts).expand(x.shape).clone() if parts and x.dtype == torch.bool else None)
+    is_noisy = parts and x.dtype == torch.bool
+    return call.result(x, sum(parts, torch.zeros_like(x, dtype=torch.float64)) if is_noisy else None)
 
 
 @rule("_softmax _log_softmax _safe_softmax")
 def softmax(call: Call) -> Value:
     """A rule of its own, because an error that a row's logits share has no effect."""
     (logits,), axis = call.read(), call["dim"]
-    x = call.on(**{"half_to_float": False} if call["half_to_float"] else {})
+    x = call.on(half_to_float=False) if call["half_to_float"] else call.on()
     dtype = torch.float32 if call["half_to_float"] else None
     if not call.run.follows_errors or not x.numel():
         return call.result(x, None, dtype)

@@ -30,6 +30,11 @@ class Trace(NamedTuple):
     drift: float
 
 
+def replayed(outputs: Mapping[str, Value], name: str, truth: Value) -> Tensor:
+    """An output of another run. A rounding may change what a reference does with `.item()`, and so its shapes."""
+    return outputs[name].x if name in outputs and outputs[name].x.shape == truth.x.shape else truth.x
+
+
 def _attention(
     query: Tensor,
     key: Tensor,

@@ -4,6 +4,7 @@ A *site* is a part of the result that is decided on its own: one element, or one
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -18,8 +19,8 @@ Change: TypeAlias = Callable[[Tensor], Tensor]
 _SHARES_OF_REACH = (1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 # Scores that lie more ranks apart than this are not swapped in one change.
 _FURTHEST_SWAP = 4
-# A careful kernel's errors seldom exceed half their reach: in a few sites, and in this share of all.
-_FEW_SITES, _FAR_SHARE = 8, 1 / 64
+# A rounding errs by √3 σ at most. So even one that all sites share moves only as many as lie this near, on either side.
+_USUAL = math.sqrt(3) / 2 / REACH
 
 
 class Staircase:
@@ -29,6 +30,8 @@ class Staircase:
         self, own: Tensor, x: Tensor, function: Callable[[Tensor], Tensor], reach: Callable[[], Tensor | None]
     ) -> None:
         self.own, self._x, self._function, self._reach = own, x, function, functools.cache(reach)
+        # float32's errors may have one sign throughout, and those of roundings to 16 bits may not.
+        self.is_after_16_bits = False
 
     def by_site(self, result: Tensor) -> Tensor:
         return result.reshape(-1, 1)
@@ -57,13 +60,15 @@ class Staircase:
         return ((self._ends[0] <= sites) & (sites <= self._ends[1]) & on_a_stair)[:, 0]
 
     def plausible(self, sites: Tensor) -> Tensor:
-        """These sides; or if too many of them need an error near the end of its reach, the others alone."""
-        first, last, own = (self.by_site(x) for x in (self._at(-1 / 2), self._at(1 / 2), self.own))
-        is_far = (sites != own) & (
-            (sites < torch.minimum(first, last)) | (sites > torch.maximum(first, last))
-        )
-        return (
-            sites if is_far.sum() <= _FEW_SITES + _FAR_SHARE * len(sites) else torch.where(is_far, own, sites)
+        """These sides, unless more sites have changed than unbiased errors would move. Then the near ones alone."""
+        if not self.is_after_16_bits:
+            return sites
+        first, last, own = (self.by_site(x) for x in (self._at(-_USUAL), self._at(_USUAL), self.own))
+        near = int((first != last).sum())
+        if (sites != own).sum() <= near + REACH * math.sqrt(near + 1):
+            return sites
+        return torch.where(
+            (sites < torch.minimum(first, last)) | (sites > torch.maximum(first, last)), own, sites
         )
 
     def changes(self) -> Iterator[Change]:
@@ -168,7 +173,8 @@ class Ranking:
 
     def changes(self) -> Iterator[Change]:
         for n in range(int(self._swaps[2].sum(1).max())):
-            swapped = functools.partial(self._swapped, *(x[:, n, None] for x in self._swaps))
+            first, second, is_tied = (x[:, n, None] for x in self._swaps)
+            swapped = functools.partial(self._swapped, first, second, is_tied)
             yield swapped
             # A wrong swap may have fitted a little better than none.
             yield functools.partial(self._afresh, swapped(self.by_site(self.own)))

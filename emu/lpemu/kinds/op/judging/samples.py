@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from lpemu.formats.devices import Tensor
-from lpemu.kinds.op.follow.reference import Reference, Trace
+from lpemu.kinds.op.follow.reference import Reference, Trace, replayed
 from lpemu.kinds.op.follow.run import Plan
 from lpemu.kinds.op.follow.values import Value, holds, is_16_bit
 from lpemu.kinds.op.judging.found import as_rows
@@ -36,7 +36,4 @@ def sample(reference: Reference, plan: Plan, trace: Trace, spreads: Mapping[str,
     for scale in SCALES[:count] if spreads else ():
         outputs = reference.run(replace(sampling, rounding=functools.partial(_rounded, scale))).outputs
         for name, spread in spreads.items():
-            # A rounding may change what a reference does with `.item()`, and so the shapes.
-            truth = trace.outputs[name].x
-            is_alike = name in outputs and outputs[name].x.shape == truth.shape
-            spread.add(as_rows(outputs[name].x if is_alike else truth), count == 1)
+            spread.add(as_rows(replayed(outputs, name, trace.outputs[name])), count == 1)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from lpemu.core.prediction import Form
@@ -15,7 +14,7 @@ from lpemu.formats.record import BF16, TF32, Format
 from lpemu.judge import constants
 from lpemu.judge.likelihood import fitted_strength
 from lpemu.judge.sums import Accumulator, aligned_rule, coarse_error
-from lpemu.kinds.op.follow.reference import Reference, Trace
+from lpemu.kinds.op.follow.reference import Reference, Trace, replayed
 from lpemu.kinds.op.follow.run import Plan
 from lpemu.kinds.op.follow.values import Value, format_of, is_16_bit
 from lpemu.kinds.op.judging.found import as_rows
@@ -125,77 +124,81 @@ class Shown(NamedTuple):
     left: float
 
 
+class _Error:
+    """Some rows of an output's error, to be compared with replays. Squares are in units of a careful kernel's."""
+
+    def __init__(self, limits: Limits) -> None:
+        found, self._rows = limits.found, slice(None, None, limits.centre.numel() // _LOOKED_AT + 1)
+        self._found, self._values = found, found.values[self._rows]
+        self._centre = centre = limits.centre[self._rows].nan_to_num(0, 0, 0)
+        self._careful = limits.variance[self._rows] + found.rounding_variance(centre)
+        self._error = (self._values - (found.rounded(centre) if found.truncates else centre)).nan_to_num_(
+            0, 0, 0
+        )
+        self._is_live = (centre != 0).any(1) | ~centre.any()
+        gain = (self._error * centre / self._careful).sum() / (centre.square() / self._careful).sum()
+        self._without_gain = float(self._by_row(self._error - gain * centre).sum())
+
+    def _by_row(self, x: Tensor) -> Tensor:
+        return (x.square() / self._careful).mean(1)[self._is_live]
+
+    def _beyond_rounding(self, shift: Tensor | float) -> float:
+        squares = self._found.squared_sigmas(self._centre + shift, self._careful, self._values)
+        return float(squares.nan_to_num_(0, 0).sum())
+
+    def could_come_from(self, shifts: dict[str, Tensor]) -> bool:
+        own, seen = self._by_row(shifts[self._found.name][self._rows]), self._by_row(self._error)
+        is_near = all(of(seen) <= _FURTHEST**2 * (of(own) + 1) for of in (torch.median, torch.max))
+        return bool(own.median() > 0) and is_near
+
+    def fitted(self, form: Form, shifts: dict[str, Tensor]) -> Shown | None:
+        """Sizes are those of the median row, so that no few rows pass for a shortcut."""
+        shift, seen = shifts[self._found.name][self._rows], self._by_row(self._error)
+        own, excess = float(self._by_row(shift).median()), float(seen.median()) - 1
+        strength = fitted_strength(*map(on_host, (shift, self._error, self._careful)))
+        if not abs(strength - 1) <= 1 / 2:
+            if not own / _FURTHEST <= excess <= own * _MOST_DOUBT**2:
+                return None
+            return Shown(
+                form.shortcut, shifts, 0, _MOST_DOUBT, False, float(seen.sum()) + abs(math.log(own / excess))
+            )
+        strength = 1.0 if form.exact else strength
+        rest = self._by_row(self._error - strength * shift)
+        doubt = constants.DOUBT_MARGIN * math.sqrt(max(float(rest.median()) - 1, 0) / own)
+        doubt = min(max(doubt, _LEAST_DOUBT), _MOST_DOUBT) if form.exact else _MOST_DOUBT
+        # A replay may repeat the output's own rounding, or be mostly a gain. Neither is evidence for it.
+        explains = self._beyond_rounding(strength * shift) < self._beyond_rounding(0) / (1 + form.exact)
+        left = float(rest.sum())
+        return Shown(form.shortcut, shifts, strength, doubt, explains and left < self._without_gain, left)
+
+
+def _shifts(reference: Reference, plan: Plan, trace: Trace, form: Form) -> dict[str, Tensor]:
+    """What the form adds to each output, on the sides that `trace` takes."""
+    product, sides = functools.partial(_product, form), dict(enumerate(trace.taken))
+    outputs = reference.run(replace(plan, follows_errors=False, sides=sides, product=product)).outputs
+    return {
+        name: as_rows(replayed(outputs, name, value) - value.x).nan_to_num_(0, 0, 0)
+        for name, value in trace.outputs.items()
+        if value.is_float
+    }
+
+
 def shown_shortcuts(
     reference: Reference, plan: Plan, trace: Trace, limits: Limits, allowed: Container[str]
 ) -> list[Shown]:
     """The best form of each shortcut that fits the output of `limits`; those that are confirmed or allowed first."""
-    found, every = limits.found, slice(None, None, limits.centre.numel() // _LOOKED_AT + 1)
-    if not trace.longest_product or found.format is None:
+    if not trace.longest_product or limits.found.format is None:
         return []
-    centre = limits.centre[every].nan_to_num(0, 0, 0)
-    careful = limits.variance[every] + found.rounding_variance(centre)
-    error = (found.values[every] - found.rounded(limits.centre[every]) * found.truncates).nan_to_num(0, 0, 0)
-    error = error if found.truncates else error - centre
-    is_live = (centre != 0).any(1)
-
-    def size(x: Tensor) -> float:
-        """In the median row, so that no few rows pass for a shortcut."""
-        return float((x.square() / careful).mean(1)[is_live].median()) if is_live.any() else 0.0
-
-    def energy(x: Tensor) -> float:
-        return float((x.square() / careful).sum())
-
-    def unrounded(shift: Tensor | float) -> float:
-        return float(
-            found.squared_sigmas(centre + shift, careful, found.values[every]).nan_to_num_(0, 0).sum()
-        )
-
-    gain = (error * centre / careful).sum() / (centre.square() / careful).sum()
-    without_gain, shown = energy(error - gain * centre), []
-    replaying = replace(plan, follows_errors=False, sides=dict(enumerate(trace.taken)))
+    error, shown = _Error(limits), []
     for family in _families(trace):
-        fits = []
+        best: list[Shown] = []
         for form in family:
-            outputs = reference.run(replace(replaying, product=functools.partial(_product, form))).outputs
-            if any(
-                name not in outputs or outputs[name].x.shape != x.x.shape for name, x in trace.outputs.items()
-            ):
-                continue
-            shifts = {
-                name: as_rows(outputs[name].x - value.x).nan_to_num_(0, 0, 0)
-                for name, value in trace.outputs.items()
-                if value.is_float
-            }
-            shift = shifts[found.name][every]
-            if not (own := size(shift)) or size(error) > _FURTHEST**2 * (own + 1):
-                if form is family[0]:
-                    break
-                continue
-            with np.errstate(all="ignore"):
-                strength = fitted_strength(*map(on_host, (shift, error, careful)))
-            if abs(strength - 1) <= 1 / 2:
-                strength = 1.0 if form.exact else strength
-                rest, left = size(error - strength * shift), energy(error - strength * shift)
-                doubt = math.sqrt(2 * max(rest - 1, 0) / own) if form.exact else _MOST_DOUBT
-                doubt = min(max(doubt, _LEAST_DOUBT), _MOST_DOUBT)
-                # A replay may repeat the output's own rounding, which is no evidence for it.
-                is_confirmed = left < without_gain and unrounded(strength * shift) < unrounded(0) / (
-                    1 + form.exact
-                )
-                fits.append(Shown(form.shortcut, shifts, strength, doubt, is_confirmed, left))
-            elif own / _FURTHEST <= size(error) - 1 <= own * 2:
-                fits.append(
-                    Shown(
-                        form.shortcut,
-                        shifts,
-                        0,
-                        _MOST_DOUBT,
-                        False,
-                        energy(error) + abs(math.log(own / size(error))),
-                    )
-                )
-            fits = sorted(fits, key=lambda fit: fit.left)[:1]
-        shown += fits
+            if error.could_come_from(shifts := _shifts(reference, plan, trace, form)):
+                fits = filter(None, [*best, error.fitted(form, shifts)])
+                best = sorted(fits, key=lambda fit: fit.left)[:1]
+            elif form is family[0]:
+                break
+        shown += best
     return sorted(shown, key=lambda fit: (not (fit.is_confirmed or fit.name in allowed), fit.left))
 
 

@@ -129,8 +129,8 @@ class _Search:
         sites, everything = sides.by_site(sides.own), list(self.found)
         for shown in self._shown(sides):
             if torch.equal(shown, sites):
-                return sites, True
-            if (fit := self._tried(number, sides, shown)).cost(everything, 1) < self.fit.cost(everything, 1):
+                continue
+            if self._tried(number, sides, shown).cost(everything, 1) < self.fit.cost(everything, 1):
                 return shown, True
         if self.runs_left <= 0:
             return sites, False
