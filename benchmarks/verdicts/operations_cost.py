@@ -103,26 +103,31 @@ def measure(reference, kernel, inputs, device):
     def sampled():
         assert lp.check(lp.Op(reference, *inputs), out).ratio < 2
 
-    own, theirs = (_seconds(job, device) for job in (check, plain))
+    def failing():
+        assert not lp.check(lp.Op(reference, *inputs), wrong).ok
+
+    wrong = tree_map_only(torch.Tensor, lambda x: (x.float() * 1.125).to(x.dtype), out)
+    own, fails, theirs = (_seconds(job, device) for job in (check, failing, plain))
     memory, held = _peak(sampled), _peak(plain) + sum(x.nbytes for x in tree_leaves(wide))
     scales = samples.SCALES
     try:
         samples.SCALES = (*scales, *(scale * 2**-0.125 for scale in scales))
-        return own, own / theirs, memory / held, _peak(sampled) / memory
+        return own, own / theirs, fails / theirs, memory / held, _peak(sampled) / memory
     finally:
         samples.SCALES = scales
 
 
 def main(options) -> int:
     print(
-        "\n| Reference | Seconds | Time, over float64's | Memory, over float64's | Memory with twice the samples |"
+        "\n| Reference | Seconds | Time over float64's | If it fails | Memory over float64's | With twice the samples |"
     )
     for name, reference, kernel, inputs in _cases(Draw(options.seed, torch.bfloat16)):
         if any(part in name for part in options.only):
             inputs = tree_map_only(torch.Tensor, lambda x: x.to(options.device), inputs)
-            seconds, time, memory, growth = measure(reference, kernel, inputs, options.device)
+            seconds, time, fails, memory, growth = measure(reference, kernel, inputs, options.device)
             missed = " (missed)" * (time > MOST_TIME)
             print(
-                f"| {name} | {seconds:.2f} | {time:.0f}{missed} | {memory:.1f} | {growth:.2f} |", flush=True
+                f"| {name} | {seconds:.2f} | {time:.0f}{missed} | {fails:.0f} | {memory:.1f} | {growth:.2f} |",
+                flush=True,
             )
     return 0

@@ -63,7 +63,26 @@ def attending(x, index):
     return functional.scaled_dot_product_attention(q, q[:, :1], q[:, 1:], is_causal=True, enable_gqa=True)
 
 
-@pytest.mark.parametrize("reference", [updates, indexing, gradients, inferring, attending])
+def rotating(x, index):
+    """As in Llama's first code."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32)).detach().requires_grad_()
+    turns = torch.polar(torch.ones_like(x[:, :2]), x[:, :2].detach() * 9)[index]
+    out = torch.view_as_real(torch.view_as_complex(x.reshape(6, 2, 2)) * turns).flatten(1)
+    return out, torch.autograd.grad(out, x, x.detach().cos())[0]
+
+
+def optimizing(x, index):
+    weight = x.clone().requires_grad_()
+    weight.grad = (
+        torch.tensor([x[0, 0], x[1, 1]]).repeat(2) * torch.histc(index.to(x.dtype), 6, 0, 5)[:, None]
+    )
+    torch.optim.AdamW([weight], 0.1, foreach=True).step()
+    return weight.tensor_split(index[1:2])
+
+
+@pytest.mark.parametrize(
+    "reference", [updates, indexing, gradients, inferring, attending, rotating, optimizing]
+)
 def test_the_truth_is_what_torch_gives_in_float64(reference, normal):
     x, index = normal(6, 4), torch.tensor([4, 1, 1, 0, 3, 2])
     op = lp.Op(reference, x, index)

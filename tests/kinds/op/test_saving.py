@@ -66,17 +66,22 @@ def test_a_case_that_no_file_can_hold_still_fails_and_says_why(tmp_path):
 
 def test_a_file_keeps_every_kind_of_argument_and_the_random_numbers(normal, tmp_path):
     def reference(x, others, *, options):
-        noisy = functional.dropout(x.clamp(max=options["top"]), 0.5) + others[0].float() * others[1][0]
+        noisy = (
+            functional.dropout(x.clamp(max=options["top"]), 0.5)
+            + others[0].float() * others[1][0] * others[2].imag[0]
+        )
         return noisy.sum().to(options["dtype"]), noisy > 0, torch.autograd.grad(noisy.sum(), x)[0]
 
     x, codes = normal(6, 4).T.requires_grad_(), normal(1, 6).to(torch.float8_e4m3fn).expand(4, 6)
+    turn = torch.tensor([1 + 2j, 3j])
     options = {"top": float("inf"), "dtype": torch.float16, "name": "x", "nothing": None}
-    op = lp.Op(reference, x, [codes, (torch.tensor(3), True)], options=options)
+    op = lp.Op(reference, x, [codes, (torch.tensor(3), True), turn], options=options)
     lp.save(path := tmp_path / "case.safetensors", op)
     torch.rand(1)
     golden = lp.load(path)
     for copy in (golden.problem, pickle.loads(pickle.dumps(op))):
         assert copy.kwargs == {"options": options} and copy.args[1][1] == (3, True)
+        assert torch.equal(copy.args[1][2], turn)
         assert (copy.args[0].stride(), copy.args[1][0].stride()) == ((1, 4), (0, 1))
         assert lp.check(copy.with_reference(reference), golden.expected).ok
     assert "args.1.0" in lp.export(golden, tmp_path / "export")["tensors"]

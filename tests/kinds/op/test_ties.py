@@ -165,6 +165,17 @@ def test_a_comparison_behind_a_16_bit_step_may_go_either_way(normal):
     assert lp.check(op, reference(x, y, 1.02)).status == "fail"
 
 
+def test_a_tie_that_shows_only_in_a_weights_gradient_passes(normal):
+    def reference(x, y, w):
+        w, x = w.float().requires_grad_(), x.requires_grad_()
+        out = ((x + y).clamp(max=1).float() * w).sum() + 1e4 * x.float().sum()
+        return torch.autograd.grad(out + ((x + y) * w).clamp(max=1).sum(), (x, w))
+
+    inputs = normal(64, 128), normal(64, 128), normal(128)
+    verdict = lp.check(lp.Op(reference, *inputs), reference(*inputs))
+    assert verdict.ok and "as noise" in remarks(verdict)
+
+
 def test_a_rounding_in_software_by_bits_is_held_to_the_code(normal):
     def reference(x):
         return ((x.abs() + 2.0**23).view(torch.int32) & 255).to(torch.uint8)

@@ -16,8 +16,8 @@ def check_followable(tensor: Tensor) -> None:
         refuse(f"a tensor of the class {type(tensor).__name__}", "give plain tensors")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         refuse("a sparse, quantized, nested or meta tensor", "give plain tensors")
-    if tensor.is_complex() or dtype_name(tensor.dtype).endswith("_x2"):
-        refuse(f"a tensor of {tensor.dtype}", "write it with real numbers, one in each element")
+    if tensor.dtype == torch.complex32 or tensor.is_conj() or dtype_name(tensor.dtype).endswith("_x2"):
+        refuse(f"a tensor of {tensor.dtype}", "give its real numbers, or its bytes as uint8")
 
 
 def copied(tensor: Tensor, copies: dict[tuple[int, Any], Tensor]) -> Tensor:
@@ -27,6 +27,11 @@ def copied(tensor: Tensor, copies: dict[tuple[int, Any], Tensor]) -> Tensor:
     if key not in copies:
         copies[key] = whole_storage(tensor.detach()).clone()
     return laid_out_like(copies[key], tensor).detach().requires_grad_(tensor.requires_grad)
+
+
+def _widened(flat: Tensor) -> Tensor:
+    real = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
+    return real.to(wide_dtype(real.dtype))
 
 
 class Inputs:
@@ -59,10 +64,10 @@ class Inputs:
         if key not in self._kept:
             check_followable(tensor)
             if self.is_complete:
-                return whole_storage(tensor.detach()).to(wide_dtype(tensor.dtype))
+                return _widened(whole_storage(tensor.detach()))
             self._kept[key] = tensor, whole_storage(tensor.detach()).clone()
         if key not in self._wide:
-            self._wide[key] = self._kept[key][1].to(wide_dtype(tensor.dtype))
+            self._wide[key] = _widened(self._kept[key][1])
         return self._wide[key]
 
     def free_memory(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lpemu.formats.devices import Tensor
-from lpemu.kinds.op.follow.call import Call, composite, found, jumped, rule
+from lpemu.kinds.op.follow.call import Call, composite, found, jumped, mapped, rule
 from lpemu.kinds.op.follow.sides import Staircase
 from lpemu.kinds.op.follow.values import FLOAT32_NOISE, Value, holds, promoted, wide_dtype
 
@@ -138,6 +138,15 @@ def question(call: Call) -> Any:
     call.read(lambda value: value.dtype.itemsize == 1)
     answer = call.on()
     return Value(answer, answer.dtype) if isinstance(answer, torch.Tensor) else answer
+
+
+@rule("histc _unique2 unique_dim unique_consecutive")
+def tally(call: Call) -> Any:
+    """Routing code counts experts' numbers in floats. Ties between other floats are not followed here."""
+    (value,) = call.read()
+    return mapped(
+        lambda x: Value(x, value.dtype if x.is_floating_point() else x.dtype), torch.Tensor, call.on()
+    )
 
 
 @composite("fill")

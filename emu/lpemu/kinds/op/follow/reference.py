@@ -1,6 +1,7 @@
 """A reference with its arguments, which can be run any number of times."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lpemu.formats.devices import Tensor
+from lpemu.kinds.op.follow.call import found, mapped
 from lpemu.kinds.op.follow.inputs import Inputs
 from lpemu.kinds.op.follow.run import Plan, Run
 from lpemu.kinds.op.follow.sides import Sides
@@ -25,6 +27,7 @@ class Trace(NamedTuple):
     outputs: dict[str, Value]
     taken: list[Tensor]
     jumps: list[tuple[str, Sides]]
+    jumps_summed: int
     dtypes: set[Any]
     longest_product: int
     drift: float
@@ -66,6 +69,15 @@ class _Functions(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.scaled_dot_product_attention:
             function = _attention
+        elif function in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], list | tuple):
+            # These read their elements' memory directly.
+            dtypes = [x.dtype for x in found(torch.Tensor, args[0])]
+            kwargs = (
+                {"dtype": functools.reduce(torch.promote_types, dtypes)} if dtypes and not args[1:] else {}
+            ) | (kwargs or {})
+            args = mapped(torch.Tensor.item, torch.Tensor, args[0]), *args[1:]
+        elif function in (torch.tensor_split, torch.Tensor.tensor_split):
+            args = args[0], *mapped(lambda x: x.tolist(), torch.Tensor, args[1:])
         elif function == torch.Tensor.data.__set__:
             refuse("an assignment to Tensor.data", "use copy_")
         elif function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.data_ptr):
@@ -126,7 +138,9 @@ class Reference:
             outputs = {name: _output(run, name, x) for name, x in named(returned).items()}
         if not outputs:
             raise ValueError("the reference must return a tensor or several, or write to its arguments")
-        return Trace(outputs, run.taken, run.jumps, run.dtypes, run.longest_product, run.drift)
+        return Trace(
+            outputs, run.taken, run.jumps, run.jumps_summed, run.dtypes, run.longest_product, run.drift
+        )
 
 
 def _output(run: Run, name: str, returned: Any) -> Value:
@@ -135,5 +149,7 @@ def _output(run: Run, name: str, returned: Any) -> Value:
         raise TypeError(
             f"the reference must return tensors, but its {name} is a {kind}; leave out any .item()"
         )
+    if returned.is_complex():
+        raise TypeError(f"the reference's {name} is complex; return torch.view_as_real of it")
     value = run.value_of(returned)
     return Value(value.x, value.dtype, value.variance, value.sources | run.escaped, value.step)

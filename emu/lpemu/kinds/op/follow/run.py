@@ -13,9 +13,10 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lpemu.formats.devices import Tensor
-from lpemu.kinds.op.follow import jumps, moves
+from lpemu.kinds.op.follow import jumps, moves, sums
 from lpemu.kinds.op.follow.call import COMPOSITES, RULES, Call, found, mapped
 from lpemu.kinds.op.follow.inputs import Inputs
+from lpemu.kinds.op.follow.pairs import ON_PAIRS
 from lpemu.kinds.op.follow.sides import Sides, Staircase
 from lpemu.kinds.op.follow.storage import Cell, Held, Refusal, address, laid_out_like, refuse
 from lpemu.kinds.op.follow.values import Source, Step, Value, holds, is_16_bit, with_rounding
@@ -66,6 +67,8 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
         self.dtypes: set[Any] = set()
         self.longest_product = 0
         self.drift = 0.0
+        # How many jumps come before a sum, which may add their ties up.
+        self.jumps_summed = 0
         # Of values that left torch as Python's numbers.
         self.escaped: frozenset[Source] = frozenset()
         # A reference may catch it.
@@ -167,14 +170,19 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
         is_meta = kwargs.get("device") == _META or any(x.is_meta for x in tensors)
         if operator.namespace == "profiler" or is_meta:
             return operator(*args, **kwargs)
-        if operator.namespace == "prim" and name in ("device", "layout"):
-            return self.cell_of(args[0]).values.device if name == "device" else torch.strided
         if operator.namespace == "prims":
             return self._again(operator.impl_aten, *args, **kwargs)
         if _is_composite(operator):
             return self._again(operator._op_dk, _COMPOSITE, *args, **kwargs)
         if operator.namespace != "aten":
             refuse(f"the operator {operator}, which is not one of torch's own")
+        is_complex = name in ("complex", "polar") or any(x.is_complex() for x in tensors)
+        if is_complex and (
+            name in ON_PAIRS or not (operator.is_view or name in _VIEWS) or name == "lift_fresh"
+        ):
+            return self._decomposed(ON_PAIRS.get(name), operator, args, kwargs)
+        if name.startswith("_foreach_"):
+            return self._for_each(operator, args, kwargs)
         if operator is aten.lift_fresh.default:
             return self._held(_exact(args[0]))
         if operator is aten.view.dtype and args[1] != args[0].dtype:
@@ -204,6 +212,8 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
             values = {key: x if x.x.ndim else x.to(gpu) for key, x in values.items()}
         call = Call(self, operator, *mapped(lambda x: values[id(x)], torch.Tensor, (args, kwargs)))
         result = rule(call)
+        if rule in sums.ADDING:
+            self.jumps_summed = len(self.taken)
         if isinstance(result, float):
             self.escaped = self.escaped.union(*(value.sources for value in call.operands))
         arrays = (x for value in found(Value, result) for x in (value.x, value.variance) if x is not None)
@@ -222,8 +232,12 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
     def _view(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         base, cell = args[0], self.cell_of(args[0])
         is_in_place = torch.Tag.inplace_view in operator.tags
-        if operator._opname in ("view_as_complex", "set_") or (is_in_place and not isinstance(base, Held)):
+        is_narrow_pair = operator._opname == "view_as_complex" and base.itemsize < 4
+        if operator._opname == "set_" or is_narrow_pair or (is_in_place and not isinstance(base, Held)):
             refuse(f"the operator {operator}")
+        dtype = {"view_as_complex": torch.dtype.to_complex, "view_as_real": torch.dtype.to_real}.get(
+            operator._opname, lambda same: same
+        )(base.dtype)
         if operator._opname.startswith("resize"):
             base.cell = cell = (
                 replace(cell, values=cell.values.clone(), variance=None) if not base.numel() else cell
@@ -245,7 +259,7 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
             if torch.is_inference_mode_enabled()
             else contextlib.nullcontext()
         ):
-            return mapped(lambda view: Held(cell, view, base.dtype), torch.Tensor, views)
+            return mapped(lambda view: Held(cell, view, dtype), torch.Tensor, views)
 
     def _written(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """An operator that works in place, or into `out`, is its plain form and a copy."""
@@ -263,6 +277,17 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
                 target, moves.converted(Call(self, operator, (), {}), value, target.dtype)
             )
         return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _for_each(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, results = operator._opname.removeprefix("_foreach_"), []
+        for n in range(len(args[0])):
+            given = [x[n] if isinstance(x, list | tuple) else x for x in args]
+            # Only these take their factor by keyword.
+            factor = {"value": given.pop()} if name.startswith("addc") and len(given) > 3 else {}
+            results.append(
+                self._decomposed(getattr(torch.Tensor, name, None), operator, given, kwargs | factor)
+            )
+        return results if operator._schema.returns else None
 
     def _decomposed(self, written_out: Any, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # torch writes some operators with a primitive that is the operator again.

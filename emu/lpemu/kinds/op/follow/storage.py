@@ -29,6 +29,9 @@ def address(tensor: Tensor) -> int:
 
 
 def laid_out_like(flat: Tensor, tensor: Tensor) -> Tensor:
+    """`flat` may hold complex numbers as pairs."""
+    if tensor.is_complex() and not flat.is_complex():
+        flat = torch.view_as_complex(flat[: len(flat) // 2 * 2].view(-1, 2))
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 

@@ -297,6 +297,9 @@ def convolution_backward(call: Call) -> tuple[Value | None, ...]:
     return tuple(results)
 
 
+ADDING = {reduce, weighted_sum, scattered_sum, matrix_product, convolution, convolution_backward}
+
+
 @composite("mv")
 def matrix_vector(matrix: Tensor, vector: Tensor) -> Tensor:
     return aten.mm(matrix, vector[:, None])[:, 0]

@@ -62,7 +62,8 @@ class Spread:
             return _finite(x / found.rounding_variance(x).mul_(2).add_(noise))
 
         self._found, self._centre, self._variance, self.count = found, centre, variance, 0
-        self.planned = planned
+        # The second is the largest of the samples' whole squared errors.
+        self.planned, self._largest = planned, 0.0
         # The weights that best show a gain.
         self.direction = blockwise(direction, centre, variance)
         self.information = self.along(centre)
@@ -106,12 +107,11 @@ class Spread:
         for name in _AXES:
             self.overlaps[name] = self.overlaps[name] + overlaps[name].double() ** 2
             self.sizes[name] = self.sizes[name] + sizes[name].double() * self._last_sizes[name]
-        self._last_sizes = sizes
+        self._last_sizes, self._largest = sizes, max(self._largest, float(sizes["whole"]))
 
     def widened(self, moved: float) -> Tensor:
         """The variance takes its terms' errors to be unrelated, so the samples may exceed it."""
-        total = _sums(lambda x: x.clamp(max=self.count * _MOST_SIGMAS**2), self.squares)["whole"]
-        usual = max(constants.WORST_BINADE**2 * float(total) / self.count / max(moved, 1), 1)
+        usual = max(constants.WORST_BINADE**2 * self._largest / max(moved, 1), 1)
         return blockwise(lambda x, y: (x / self.count).clamp_(min=usual) * y, self.squares, self._variance)
 
     def freedom(self, counts: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -24,6 +24,8 @@ from lpemu.kinds.op.judging.ties import Settled, settled
 
 _TRUNCATED = "output-truncated"
 _STEPS_SHOWN = 4
+# The limits after one sample are too tight. An output near them gets the real ones, so that its margin is true.
+_CLEAR_PASS = 3 / 4
 
 
 class _Account(NamedTuple):
@@ -39,8 +41,12 @@ class _Account(NamedTuple):
         return cls(limits, {name: x.tests() for name, x in limits.items()}, *rest)
 
     @property
+    def margin(self) -> float:
+        return max(map(margin, self.tests.values()))
+
+    @property
     def ok(self) -> bool:
-        return all(margin(tests) <= 1 for tests in self.tests.values())
+        return self.margin <= 1
 
 
 def _limits(
@@ -172,7 +178,8 @@ def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow
     sides = settled(reference, found)
     careful = _Account.of(_limits(reference, sides, found, is_first_look=True))
     is_first_look = any(x.spread for x in careful.limits.values())
-    if is_first_look and not (careful.ok and all(map(figures.is_far_from_blind, careful.limits.values()))):
+    is_clear = careful.margin <= _CLEAR_PASS
+    if is_first_look and not (is_clear and all(map(figures.is_far_from_blind, careful.limits.values()))):
         del careful
         careful, is_first_look = _Account.of(_limits(reference, sides, found)), False
     account = careful

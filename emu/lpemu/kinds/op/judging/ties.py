@@ -6,6 +6,7 @@ an output, as a token's routing does to its token, it tries one tie in each of t
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class Settled(NamedTuple):
     plan: Plan
     trace: Trace
     # By the label of a jump: at how many ties the kernel took the other side.
-    others: dict[str, int]
+    others: Counter[str]
     # The labels of jumps whose ties could not all be tried.
     unfinished: list[str]
 
@@ -167,7 +168,10 @@ class _Search:
                 )
                 sizes = sizes.masked_fill(is_next, 0)
         if isinstance(sides, Staircase):
-            return sites, most_ties() <= _FEW_TIES
+            # A tie may show only in an output that sums over the groups, such as a weight's gradient.
+            others = [x for name, x in self.fit.squares.items() if name not in names]
+            is_hidden = number < self.trace.jumps_summed and any(x.max() > _SUSPICIOUS**2 for x in others)
+            return sites, most_ties() <= _FEW_TIES and not is_hidden
         return sites, bool(sides.are_all_offered[by_site(worst > _SUSPICIOUS**2)].all())
 
 
@@ -177,22 +181,44 @@ def _divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)}, reverse=True)
 
 
-def settled(reference: Reference, found: Mapping[str, Found]) -> Settled:
-    """Where the ties of a rounding or a comparison are too many to try, they and all later ones count as noise."""
-    if not reference.careful.jumps:
-        return Settled(Plan(follows_errors=True), reference.careful, {}, [])
-    search, others, unfinished, number = _Search(reference, found), dict[str, int](), [], 0
+def _take_sides(search: _Search, first: int, others: dict[int, tuple[str, int]]) -> list[int]:
+    """From this jump on. Gives the numbers of the jumps whose search has not been thorough."""
+    unfinished, number = [], first
     while number < len(search.trace.jumps) and not search.fit.is_good:
         label, sides = search.trace.jumps[number]
-        is_staircase = isinstance(sides, Staircase)
-        if not (is_staircase and number >= search.plan.noisy_from) and sides.tied.any():
+        if not (isinstance(sides, Staircase) and number >= search.plan.noisy_from) and sides.tied.any():
             sites, is_thorough = search.settle(number, sides)
             sites = sides.plausible(sites) if isinstance(sides, Staircase) else sites
-            if is_staircase and not is_thorough:
-                search.follow(replace(search.plan, noisy_from=number))
-            elif count := int((sites != sides.by_site(sides.own)).any(1).sum()):
-                others[label] = others.get(label, 0) + count
+            unfinished += [number] * (not is_thorough)
+            if count := int((sites != sides.by_site(sides.own)).any(1).sum()):
+                others[number] = label, count
                 search.follow(search.with_sides(number, sides, sites))
-            unfinished += [label] * (not is_staircase and not is_thorough)
+            elif isinstance(sides, Staircase) and not is_thorough:
+                break
         number += 1
-    return Settled(search.plan, search.trace, others, unfinished)
+    return unfinished
+
+
+def settled(reference: Reference, found: Mapping[str, Found]) -> Settled:
+    """Where the ties of a rounding or a comparison are too many to tell apart, they and all later ones are noise."""
+    if not reference.careful.jumps:
+        return Settled(Plan(follows_errors=True), reference.careful, Counter(), [])
+    search, others = _Search(reference, found), dict[int, tuple[str, int]]()
+    unfinished = _take_sides(search, 0, others)
+    crowded = [number for number in unfinished if isinstance(search.trace.jumps[number][1], Staircase)]
+    if not search.fit.is_good:
+        # The ties of two jumps meet in one sum, where each can hide the other.
+        summed = enumerate(search.trace.jumps[: search.trace.jumps_summed])
+        tied = [number for number, (_, sides) in summed if isinstance(sides, Staircase) and sides.tied.any()]
+        crowded = sorted(crowded + tied) if len(tied) > 1 else crowded
+    if crowded and not search.fit.is_good:
+        others = {number: x for number, x in others.items() if number < crowded[0]}
+        search.follow(Plan(True, {number: search.plan.sides[number] for number in others}, crowded[0]))
+        search.runs_left = _RUNS
+        unfinished = [number for number in unfinished if number < crowded[0]] + _take_sides(
+            search, crowded[0], others
+        )
+    counts = sum((Counter({label: count}) for label, count in others.values()), Counter[str]())
+    return Settled(
+        search.plan, search.trace, counts, [search.trace.jumps[number][0] for number in unfinished]
+    )
