@@ -158,9 +158,9 @@ def swiglu_to_fp8(x):
 
 def mxfp4(x, weight):
     scales, codes = module("torchao.prototype.mx_formats.mx_tensor").to_mx(
-        x * weight, torch.float4_e2m1fn_x2, 32
+        (x * weight).float(), torch.float4_e2m1fn_x2, 32
     )
-    return codes, scales
+    return codes, scales.view(torch.uint8)
 
 
 def fp8_linear(x, weight, weight_scales):
@@ -349,13 +349,13 @@ OPERATIONS |= {
     "transformers gpt-oss MoE": Operation(transformers_moe, gpt_oss_moe, moe_inputs),
     "gpt-oss MoE": Operation(gpt_oss_moe, transformers_moe, moe_inputs),
     "compiled RMSNorm to fp8": Operation(compiled(norm_to_fp8), norm_to_fp8, _normed),
-    "compiled torchao mxfp4": Operation(
-        compiled(mxfp4), mxfp4, lambda d: (d.activations(d.rows, 256), d.normal(256))
-    ),
+    "torchao mxfp4": Operation(mxfp4, mxfp4, lambda d: (d.activations(d.rows, 256), d.normal(256))),
     "torch softmax": Operation(softmax, softmax, _one),
     "torch LayerNorm": Operation(layer_norm, layer_norm, _affine),
     "torch convolution": (_forward := Operation(convolution, convolution, _image)),
-    "torch convolution, backward": backward_of(_forward, lambda x, w, _: [(len(x), len(w), *x.shape[2:])]),
+    "torch convolution, backward": backward_of(
+        _forward, lambda x, w, _: [(len(x), len(w), *x.shape[2:])]
+    )._replace(flaw="a CPU without fp16 sums it in fp16"),
 }
 
 

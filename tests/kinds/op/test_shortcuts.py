@@ -51,6 +51,20 @@ def test_a_shortcut_is_named_and_allowing_it_hides_no_fault(name, normal):
     assert lp.check(op, layer(x, w, bias), allow=name).shortcuts == ()
 
 
+def test_a_coarse_accumulator_that_hides_below_the_outputs_step_is_named_and_passes(normal):
+    x, w = (normal(*shape, dtype=torch.float8_e4m3fn) for shape in ((16, 256), (256, 64)))
+    scales = 1 + normal(2, dtype=F32).abs()
+
+    def reference(x, w, scales):
+        return (x.float() * scales.repeat_interleave(128) @ w.float()).bfloat16()
+
+    parts = [lp.matmul(a, b, target="sm90") for a, b in zip(x.split(128, 1), w.split(128), strict=True)]
+    out = sum(torch.from_numpy(part) * scale for part, scale in zip(parts, scales, strict=True))
+    op = lp.Op(reference, x, w, scales)
+    assert lp.assert_ok(op, out.bfloat16()).shortcuts == ("coarse-accumulator",)
+    assert lp.check(op, (out * 1.002).bfloat16()).status == "fail"
+
+
 def test_tf32_is_recognised_in_a_convolution(normal):
     x, w = normal(2, 8, 12, 12, dtype=F32), normal(8, 8, 3, 3, dtype=F32)
     op, out = lp.Op(functional.conv2d, x, w), functional.conv2d(cut(x, 10), cut(w, 10))

@@ -131,7 +131,8 @@ class _Error:
         found, self._rows = limits.found, slice(None, None, limits.centre.numel() // _LOOKED_AT + 1)
         self._found, self._values = found, found.values[self._rows]
         self._centre = centre = limits.centre[self._rows].nan_to_num(0, 0, 0)
-        self._careful = limits.variance[self._rows] + found.rounding_variance(centre)
+        # A sum's error does not shrink where its terms cancel, so the rounding is that of the row.
+        self._careful = limits.variance[self._rows] + found.rounding_variance(centre).mean(1, keepdim=True)
         self._error = (self._values - (found.rounded(centre) if found.truncates else centre)).nan_to_num_(
             0, 0, 0
         )
@@ -151,11 +152,16 @@ class _Error:
         is_near = all(of(seen) <= _FURTHEST**2 * (of(own) + 1) for of in (torch.median, torch.max))
         return bool(own.median() > 0) and is_near
 
+    def size(self, shifts: dict[str, Tensor]) -> float:
+        return float(self._by_row(shifts[self._found.name][self._rows]).median())
+
     def fitted(self, form: Form, shifts: dict[str, Tensor]) -> Shown | None:
         """Sizes are those of the median row, so that no few rows pass for a shortcut."""
         shift, seen = shifts[self._found.name][self._rows], self._by_row(self._error)
         own, excess = float(self._by_row(shift).median()), float(seen.median()) - 1
-        strength = fitted_strength(*map(on_host, (shift, self._error, self._careful)))
+        # Against the rounded truth, a shift far below the output's step shows in the few roundings that it flips.
+        flips = (self._values - self._found.rounded(self._centre)).nan_to_num_(0, 0, 0)
+        strength = fitted_strength(*map(on_host, (shift, flips, self._careful)))
         if not abs(strength - 1) <= 1 / 2:
             if not own / _FURTHEST <= excess <= own * _MOST_DOUBT**2:
                 return None
@@ -192,13 +198,19 @@ def shown_shortcuts(
     error, shown = _Error(limits), []
     for family in _families(trace):
         best: list[Shown] = []
+        finest: list[dict[str, Tensor]] = []
         for form in family:
             if error.could_come_from(shifts := _shifts(reference, plan, trace, form)):
-                fits = filter(None, [*best, error.fitted(form, shifts)])
-                best = sorted(fits, key=lambda fit: fit.left)[:1]
+                best = sorted(filter(None, [*best, error.fitted(form, shifts)]), key=lambda fit: fit.left)[:1]
+                finest = [] if form.exact else [min([*finest, shifts], key=error.size)]
             elif form is family[0]:
                 break
         shown += best
+        # An accumulator may err too little for any replay to be told. Unasked, a careful kernel's error bounds it.
+        for shifts in finest:
+            name = family[0].shortcut
+            most = math.inf if name in allowed else constants.MOST_DOUBT / math.sqrt(error.size(shifts))
+            shown.append(Shown(name, shifts, 0, min(_MOST_DOUBT, most), True, math.inf))
     return sorted(shown, key=lambda fit: (not (fit.is_confirmed or fit.name in allowed), fit.left))
 
 
