@@ -91,7 +91,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the default is the first four")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cases", type=int, default=50, help="for each operation and format")
-    parser.add_argument("--seed", type=int, default=2000, help="the first one")
+    parser.add_argument("--seed", type=int, default=3000, help="the first one")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the operations' names")
     parser.add_argument(
         "--save", help="keep the smallest passing outputs, as reference/captures/operations-NAME.npz"

@@ -130,6 +130,19 @@ def test_ties_too_many_to_try_count_as_noise_and_the_verdict_says_so(dtype, norm
     assert lp.check(op, out * (440 / 448)).status == "fail"
 
 
+def test_a_scale_that_may_double_does_not_free_the_product_behind_it(normal):
+    def reference(gate, up, w):
+        blocks = (functional.silu(gate) * up).float().unflatten(1, (-1, 32))
+        scales = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        return (((blocks / scales).to(FP8).float() * scales).flatten(1) @ w.float()).to(up.dtype)
+
+    inputs = normal(32, 512), normal(32, 512), normal(512, 128)
+    verdict = lp.assert_ok(op := lp.Op(reference, *inputs), out := reference(*inputs))
+    assert verdict.accuracy.row_caught < 0.2
+    out[5] *= 0.8
+    assert lp.check(op, out).status == "fail"
+
+
 def test_a_gain_cannot_hide_in_ties_that_all_go_its_way(normal):
     def reference(gate, up, gain=1):
         return (functional.silu(gate) * up * 24 * gain).round().clamp(-127, 127).to(torch.int8)

@@ -41,6 +41,8 @@ class Plan:
     sides: Mapping[int, Tensor] = field(default_factory=dict)
     # From this jump on, ties count as noise, except in rankings.
     noisy_from: float = float("inf")
+    # With ±1 they are no noise, and all take their upper or their lower side.
+    lean: int = 0
     # Takes a computed value as it is read, and gives it rounded; or None to leave it.
     rounding: Callable[[Value], Tensor | None] | None = None
     # Takes two operands and the bilinear function of them.
@@ -127,17 +129,19 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
         return value
 
     def jump(self, sides: Sides) -> tuple[Tensor, Tensor | None]:
-        number, x = len(self.taken), sides.own
-        is_noise = number >= self.plan.noisy_from and isinstance(sides, Staircase)
+        number, x, variance = len(self.taken), sides.own, None
         given = self.plan.sides.get(number)
-        if not is_noise and given is not None and (given.shape, given.dtype) == (x.shape, x.dtype):
+        if number >= self.plan.noisy_from and isinstance(sides, Staircase):
+            if self.plan.lean:
+                x = sides.at(self.plan.lean)
+            elif self.follows_errors:
+                variance = sides.variance()
+        elif given is not None and (given.shape, given.dtype) == (x.shape, x.dtype):
             x = given
         self.taken.append(x)
         if self.follows_errors:
             self.jumps.append((self.step.label, sides))
-        return x, sides.variance() if is_noise and self.follows_errors and isinstance(
-            sides, Staircase
-        ) else None
+        return x, variance
 
     def product(self, a: Value, b: Value, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         if self.plan.product is None:

@@ -39,13 +39,14 @@ class Staircase:
     def as_result(self, sites: Tensor) -> Tensor:
         return torch.empty_like(self.own).copy_(sites.reshape(self.own.shape))
 
-    def _at(self, share: float) -> Tensor:
+    def at(self, share: float) -> Tensor:
+        """The result if each value is moved by this share of its reach."""
         reach = self._reach()
         return self.own if reach is None else self._function(torch.add(self._x, reach, alpha=share))
 
     @functools.cached_property
     def _ends(self) -> tuple[Tensor, Tensor]:
-        first, last = self._at(-1), self._at(1)
+        first, last = self.at(-1), self.at(1)
         least, most = torch.minimum(first, last), torch.maximum(first, last)
         return self.by_site(torch.minimum(least, self.own)), self.by_site(torch.maximum(most, self.own))
 
@@ -63,7 +64,7 @@ class Staircase:
         """These sides, unless more sites have changed than unbiased errors would move. Then the near ones alone."""
         if not self.is_after_16_bits:
             return sites
-        first, last, own = (self.by_site(x) for x in (self._at(-_USUAL), self._at(_USUAL), self.own))
+        first, last, own = (self.by_site(x) for x in (self.at(-_USUAL), self.at(_USUAL), self.own))
         near = int((first != last).sum())
         if (sites != own).sum() <= near + REACH * math.sqrt(near + 1):
             return sites
@@ -77,11 +78,11 @@ class Staircase:
         last = dict.fromkeys((-1, 1), own[places])
         others: list[Tensor] = []
         count = torch.zeros_like(places)[:, None]
-        is_dense = self._at(1 / 2).ne(self._at(1)).logical_and_(self._at(1 / 2) != self.own).any()
-        is_dense |= self._at(-1 / 2).ne(self._at(-1)).logical_and_(self._at(-1 / 2) != self.own).any()
+        is_dense = self.at(1 / 2).ne(self.at(1)).logical_and_(self.at(1 / 2) != self.own).any()
+        is_dense |= self.at(-1 / 2).ne(self.at(-1)).logical_and_(self.at(-1 / 2) != self.own).any()
         for share in _SHARES_OF_REACH if is_dense else (1,):
             for side in (-1, 1):
-                now = self.by_site(self._at(side * share))[places]
+                now = self.by_site(self.at(side * share))[places]
                 is_new = (now != last[side]) & (now == now)
                 others.append(own[places])
                 others = [torch.where(is_new & (count == n), now, x) for n, x in enumerate(others)]
@@ -96,7 +97,7 @@ class Staircase:
             return None
         own, sigma = self.own.double(), torch.zeros_like(self.own, dtype=torch.float64)
         for share in (-1, -1 / 2, -1 / 4, 1 / 4, 1 / 2, 1):
-            moved = (self._at(share).double() - own).abs_().div_(abs(share) * REACH)
+            moved = (self.at(share).double() - own).abs_().div_(abs(share) * REACH)
             sigma = torch.fmax(sigma, moved)
         return sigma.square_().nan_to_num_(0, 0, 0)
 

@@ -54,7 +54,9 @@ def _finite(x: Tensor) -> Tensor:
 class Spread:
     """What sampled kernels show of an output's errors. Its memory does not grow with their number."""
 
-    def __init__(self, found: Found, centre: Tensor, variance: Tensor, planned: int = 1) -> None:
+    def __init__(
+        self, found: Found, centre: Tensor, variance: Tensor, planned: int = 1, has_jumps: bool = False
+    ) -> None:
         """Until the `planned` samples are added, the others count as if they had no error."""
 
         def direction(x: Tensor, noise: Tensor) -> Tensor:
@@ -62,8 +64,8 @@ class Spread:
             return _finite(x / found.rounding_variance(x).mul_(2).add_(noise))
 
         self._found, self._centre, self._variance, self.count = found, centre, variance, 0
-        # The second is the largest of the samples' whole squared errors.
-        self.planned, self._largest = planned, 0.0
+        # `_largest` is the largest of the samples' whole squared errors.
+        self.planned, self._largest, self._has_jumps = planned, 0.0, has_jumps
         # The weights that best show a gain.
         self.direction = blockwise(direction, centre, variance)
         self.information = self.along(centre)
@@ -124,6 +126,9 @@ class Spread:
                 min=usual
             )
         for name in ("rows", "columns"):
+            if self._has_jumps:
+                # One tie that goes the other way may move a whole row, though it does so in no sample.
+                inverse[name] = torch.ones_like(inverse[name])
             shares = counts[name] / counts["whole"].clamp(min=1)
             inverse["whole"] = torch.maximum(inverse["whole"], (inverse[name] * shares**2).sum())
         return {name: 1 / x for name, x in inverse.items()}
@@ -168,25 +173,25 @@ class Limits:
             tail = math.log(freedom.numel() / constants.FALSE_ALARM) / freedom
             self._size_limits[name] = 1 + 2 * tail.sqrt() + 2 * tail
 
-    def moved(self, shift: Tensor, noise: Tensor) -> "Limits":
-        """For a kernel that has this error, and noise of this variance beside it."""
-        moved, drift = copy.copy(self), self._drift
+    def moved(self, shift: Tensor, noise: Tensor, sample: Tensor) -> "Limits":
+        """For a kernel that has this error, and noise of this variance beside it, of which there is one sample."""
+        moved = copy.copy(self)
         moved.centre, moved.variance = self.centre + shift, self.variance + noise
-        moved.spread = Spread(self.found, moved.centre, moved.variance)
+        moved.spread = spread = Spread(self.found, moved.centre, moved.variance)
+        # The sample shows how far rows err alike. Its own gain is no part of that.
+        gain = spread.along(sample)["whole"] / (spread.information["whole"] + _TINY)
+        spread.add(moved.centre * (1 - gain) + sample, is_alone=True)
         # The gain may differ from the replay's, and keeps any room that it had.
-        shared = moved.spread.along(shift)
-        for name, limit in (own := moved.spread.gain_limits()).items():
-            before = (
-                drift
-                if self.spread is None
-                else self.gain_limits[name] / (self.spread.information[name] + _TINY)
+        shared, moved.gain_limits = spread.along(shift), spread.gain_limits()
+        for name, information in spread.information.items():
+            room = (
+                self.gain_limits[name] / (self.spread.information[name] + _TINY)
+                if self.spread
+                else self._drift
             )
-            own[name] = (
-                limit
-                + before * moved.spread.information[name]
-                + constants.STRENGTH_DOUBT * shared[name].abs()
-            )
-        moved.gain_limits = own
+            moved.gain_limits[name] += (room + gain.abs()) * information + constants.STRENGTH_DOUBT * shared[
+                name
+            ].abs()
         return moved
 
     def squared_sigmas(self, values: Tensor | None = None) -> Tensor:

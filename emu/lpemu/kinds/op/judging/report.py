@@ -55,7 +55,7 @@ def _limits(
     outputs = {name: sides.trace.outputs[name] for name in found}
     moments = {name: (found[name], as_rows(x.x), variance_of(x)) for name, x in outputs.items()}
     spreads = {
-        name: Spread(*moments[name], len(samples.SCALES))
+        name: Spread(*moments[name], len(samples.SCALES), any(source.is_jump for source in x.sources))
         for name, x in outputs.items()
         if x.is_float and samples.rounds_to_16_bits(x)
     }

@@ -223,4 +223,4 @@ def with_shortcut(limits: Limits, shortcut: Shown) -> Limits:
     shares = shift.square() / shape
     usual = torch.maximum(shares.mean(1, keepdim=True), shares.mean(0, keepdim=True))
     noise = shares.add_(usual).mul_(shape).mul_(shortcut.doubt**2)
-    return limits.moved(shortcut.strength * shift, noise)
+    return limits.moved(shortcut.strength * shift, noise, shortcut.doubt * shift)

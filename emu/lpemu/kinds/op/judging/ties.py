@@ -103,6 +103,13 @@ class _Search:
     def _grouping(self, number: int, sides: Sides) -> tuple[list[str], int]:
         """The outputs that split most finely into groups that belong to equal shares of the sites, and that number."""
         own = sides.by_site(sides.own)
+        if (
+            isinstance(sides, Staircase)
+            and number < self.trace.jumps_summed
+            and sides.tied.sum() <= _MANY_TIES
+        ):
+            # So few may seem to belong to some rows by chance, and can be tried one by one.
+            return list(self.found), 1
         other = next(sides.changes(), lambda sites: sites)(own)
         places = (other != own).any(1).nonzero()[:, 0]
         if not len(places):
@@ -199,6 +206,25 @@ def _take_sides(search: _Search, first: int, others: dict[int, tuple[str, int]])
     return unfinished
 
 
+def _capped(reference: Reference, plan: Plan, trace: Trace) -> Trace:
+    """Ties as noise do no more than all of them together do.
+
+    That is far less where a jump cancels, as a scale does that divides the codes and multiplies them again.
+    """
+    runs = [reference.run(replace(plan, lean=side)).outputs for side in (-1, 1)]
+    outputs = dict(trace.outputs)
+    for name, value in trace.outputs.items():
+        if value.variance is None or any(
+            name not in run or run[name].x.shape != value.x.shape for run in runs
+        ):
+            continue
+        moved = sum(as_rows(run[name].x.double() - value.x).square_().nan_to_num_(0, 0, 0) for run in runs)
+        most = moved + torch.maximum(torch.mean(moved, 1, keepdim=True), torch.mean(moved, 0, keepdim=True))
+        most += torch.maximum(*(variance_of(run[name]) for run in runs))
+        outputs[name] = replace(value, variance=torch.minimum(value.variance, most.reshape(value.x.shape)))
+    return trace._replace(outputs=outputs)
+
+
 def settled(reference: Reference, found: Mapping[str, Found]) -> Settled:
     """Where the ties of a rounding or a comparison are too many to tell apart, they and all later ones are noise."""
     if not reference.careful.jumps:
@@ -218,6 +244,7 @@ def settled(reference: Reference, found: Mapping[str, Found]) -> Settled:
         unfinished = [number for number in unfinished if number < crowded[0]] + _take_sides(
             search, crowded[0], others
         )
+        search.trace = _capped(reference, search.plan, search.trace)
     counts = sum((Counter({label: count}) for label, count in others.values()), Counter[str]())
     return Settled(
         search.plan, search.trace, counts, [search.trace.jumps[number][0] for number in unfinished]
