@@ -12,6 +12,7 @@ from benchmarks.verdicts import operations_corpus as corpus
 from benchmarks.verdicts import operations_faults as faults
 from benchmarks.verdicts import operations_kinds as kinds
 from benchmarks.verdicts.operations_corpus import Draw
+from lpemu.kinds.op.follow.call import found
 from lpemu.kinds.op.judging import samples
 
 MOST_TIME = 30
@@ -35,9 +36,12 @@ class _Peak(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **kwargs or {})
-        given = {x.untyped_storage()._cdata for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor}
+        # A pytree would keep these tensors alive until the next garbage collection.
+        given = {
+            x.untyped_storage()._cdata for x in found(torch.Tensor, (args, kwargs)) if type(x) is torch.Tensor
+        }
         self.live = {key: x for key, x in self.live.items() if not x[0].expired()}
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if type(x) is torch.Tensor):
+        for storage in (x.untyped_storage() for x in found(torch.Tensor, result) if type(x) is torch.Tensor):
             if storage._cdata not in given:
                 self.live[storage._cdata] = (
                     torch.multiprocessing.reductions.StorageWeakRef(storage),
@@ -100,19 +104,17 @@ def measure(reference, kernel, inputs, device):
     def check():
         assert lp.check(lp.Op(reference, *inputs), out).ok
 
-    def sampled():
-        assert lp.check(lp.Op(reference, *inputs), out).ratio < 2
-
     def failing():
         assert not lp.check(lp.Op(reference, *inputs), wrong).ok
 
     wrong = tree_map_only(torch.Tensor, lambda x: (x.float() * 1.125).to(x.dtype), out)
     own, fails, theirs = (_seconds(job, device) for job in (check, failing, plain))
-    memory, held = _peak(sampled), _peak(plain) + sum(x.nbytes for x in tree_leaves(wide))
+    # A check that fails takes every sample.
+    memory, held = _peak(failing), _peak(plain) + sum(x.nbytes for x in tree_leaves(wide))
     scales = samples.SCALES
     try:
         samples.SCALES = (*scales, *(scale * 2**-0.125 for scale in scales))
-        return own, own / theirs, fails / theirs, memory / held, _peak(sampled) / memory
+        return own, own / theirs, fails / theirs, memory / held, _peak(failing) / memory
     finally:
         samples.SCALES = scales
 

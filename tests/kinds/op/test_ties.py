@@ -41,6 +41,12 @@ def test_each_token_may_take_any_expert_that_ties(routed):
     assert {x.index[0] for x in lp.check(op, moe(*inputs, chosen)).mismatches} == {7}
 
 
+@pytest.mark.parametrize("pair", [[0, 1], [31, 30]])
+def test_among_many_equal_experts_the_first_or_the_last_may_be_taken(pair, normal):
+    inputs = normal(8, 16), torch.zeros(8, 32), normal(32, 16, 16)
+    assert lp.check(lp.Op(moe, *inputs), moe(*inputs, torch.tensor([pair] * 8))).ok
+
+
 def test_a_blend_of_two_sides_fails(routed):
     inputs, chosen = routed
     first, second = (moe(*inputs, x) for x in (chosen, chosen.roll(1, 0)))

@@ -179,6 +179,15 @@ class Ranking:
             yield swapped
             # A wrong swap may have fitted a little better than none.
             yield functools.partial(self._afresh, swapped(self.by_site(self.own)))
+            yield from self._in_order_of_place() if n == 0 else ()
+
+    def _in_order_of_place(self) -> Iterator[Change]:
+        """Among any number of equal scores, most kernels take the first ones or the last."""
+        scores, width = self.by_site(self._given[0]), self.own.shape[self._axis]
+        first, last = (
+            x.argsort(dim=1, descending=True, stable=True)[:, :width] for x in (scores, scores.flip(1))
+        )
+        yield from (functools.partial(self._afresh, x) for x in (first, scores.shape[1] - 1 - last))
 
     def _afresh(self, other: Tensor, sites: Tensor) -> Tensor:
         return torch.where((other != self.by_site(self.own)).any(1, keepdim=True), other, sites)
