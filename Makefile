@@ -28,6 +28,7 @@ bench-verdicts: peers
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.others
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.ck_matrix
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.serving 100 gfx950
+	$(ONE_THREAD) $(BIN)/python -m benchmarks.verdicts.operations
 
 bench-explain: peers
 	$(ONE_THREAD) $(BIN)/python -m benchmarks.bugs held_out

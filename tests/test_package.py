@@ -57,7 +57,7 @@ def test_a_closed_pipe_is_not_taken_for_a_verdict(command):
 
 def test_what_is_no_problem_is_told_all_that_check_takes():
     with pytest.raises(
-        TypeError, match="Attention, AttentionBackward, Gemm, Rope, Quantize, Transfer, not int"
+        TypeError, match="Attention, AttentionBackward, Gemm, Rope, Quantize, Transfer, Op, not int"
     ):
         lp.check(1, 1)
 
