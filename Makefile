@@ -4,13 +4,16 @@ DEVICE_LIBS ?= /opt/rocm/amdgcn/bitcode
 # Benchmarks time one thread, with the BLAS kernels that suit this CPU.
 ONE_THREAD := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 
-.PHONY: demo test lint peers bench bench-verdicts bench-explain machine-code exhaustive
+.PHONY: demo test test-slow lint peers bench bench-verdicts bench-explain machine-code exhaustive
 
 demo: .venv/installed
 	$(BIN)/lpemu demo
 
 test: .venv/installed-dev
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs -m "not slow"
+
+test-slow: peers
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

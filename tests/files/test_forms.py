@@ -114,7 +114,9 @@ def test_each_form_gives_the_same_bits(form, tmp_path):
 
 @pytest.fixture(scope="module", params=["e4m3fn", "bf16", "fp32"])
 def golden(request):
-    problem = lp.random_attention(heads=2, queries=20, keys=70, dim=32, sink=True, out_format=request.param)
+    problem = lp.random_attention(
+        format="bf16", batch=1, heads=2, queries=20, keys=70, dim=32, sink=True, out_format=request.param
+    )
     return make_golden(problem, "ck-gfx1250")
 
 

@@ -48,7 +48,9 @@ def test_a_frozen_file_opens_whole_and_keeps_its_bits(path):
     assert main(["verify", str(path)]) == 0
     verdict = lp.check(golden.problem, golden.expected, golden.recipe)
     # One sequence there has 3 rows of 16 fp8 outputs, which could hide a tenth.
-    assert (verdict.status, verdict.exact) == ("blind" if path.stem == "v1-attention-group" else "pass", True)
+    assert verdict.status == ("blind" if path.stem == "v1-attention-group" else "pass")
+    # The backward pass has no single right bits.
+    assert verdict.exact == (golden.problem.kind != "attention-backward")
 
 
 def test_cks_matrix_keeps_its_digests(capsys):

@@ -254,6 +254,7 @@ def test_other_recipes_pass_their_own_output_and_reject_a_gain(descales, splits)
         assert not lp.check(problem, scaled(result, 1.05), judged_by).ok
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_benchmark_makes_no_mistake():
     rng = np.random.default_rng(77)
     short = [entry for entry in CK_MATRIX if entry[3][1] <= 256]

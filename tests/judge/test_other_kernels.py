@@ -11,7 +11,12 @@ from reference.captures.other_kernels import STORED
 OUTPUTS = dict(np.load(STORED))
 
 
-@pytest.mark.parametrize("key", OUTPUTS, ids=lambda key: " ".join(map(str, json.loads(key)[0][:3])))
+def as_parameter(key):
+    name = " ".join(map(str, json.loads(key)[0][:3]))
+    return pytest.param(key, id=name, marks=[pytest.mark.slow] * ("split fp8" in name))
+
+
+@pytest.mark.parametrize("key", [as_parameter(key) for key in OUTPUTS])
 def test_a_correct_kernel_passes_and_fails_with_a_gain(key):
     torch = pytest.importorskip("torch")
     from benchmarks.verdicts.others import ON_GPU, SAMPLE, Case, inputs_of, outcome

@@ -52,7 +52,7 @@ def test_the_sink_takes_a_fair_share(options, format):
 
 
 @pytest.mark.parametrize("mask", ["b:128,0,4", "t:40,8,130", "b:300,30,128"])
-@pytest.mark.parametrize("mode", ["batch", "group"])
+@pytest.mark.parametrize("mode", [pytest.param("batch", marks=pytest.mark.slow), "group"])
 def test_default_lengths_expose_the_faults_that_ck_fixed(mask, mode):
     problem = lp.random_attention(mask=mask, mode=mode, sink=True, dim=64, batch=1)
     for fault in ("sink-descale-unfolded", "descale-index-drift", "late-k-jump", "gqa-head-mapping"):

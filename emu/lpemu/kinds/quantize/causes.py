@@ -39,9 +39,17 @@ def fitted_faults(problem: Quantize, outputs: Mapping[str, Any]) -> Iterator[Fau
         true_scales(problem),
     )
 
+    halves = {name: _half(x) for name, x in wrong.items()}
+
+    def is_near(name: str, values: Array) -> bool:
+        """A quick look at the fitted places, since judging a whole result is slow."""
+        return bool(
+            np.isclose(values.astype(np.float64), found[name][halves[name]], 2.0**-7, 0).mean() > 1 / 2
+        )
+
     def of_scales(name: str, description: str, changes: _Changes) -> Fault:
         def replay(*_: object) -> Forms:
-            for form, scales in changes:
+            for form, scales in (x for x in changes if is_near("scales", x[1][halves["scales"]])):
                 with contextlib.suppress(ValueError):
                     yield form, result_of(problem, codes_for(problem, quotients(problem, scales)), scales)
                     stored = result_of(problem, codes_for(problem, quotients(problem, right)), scales)
@@ -51,15 +59,17 @@ def fitted_faults(problem: Quantize, outputs: Mapping[str, Any]) -> Iterator[Fau
 
     def of_codes(name: str, description: str, changes: _Changes) -> Fault:
         def replay(*_: object) -> Forms:
+            half = halves["codes"]
             for form, exact in changes:
-                yield form, result_of(problem, codes_for(problem, np.nan_to_num(exact)), own)
+                if is_near("codes", cast(np.nan_to_num(exact[half]), problem.format, saturate=True)):
+                    yield form, result_of(problem, codes_for(problem, np.nan_to_num(exact)), own)
 
         return Fault(name, description, replay)
 
     if unwritten := list(_unwritten(problem, found, wrong)):
         yield from unwritten
     elif own is not None and right is not None and wrong["scales"].any():
-        half = _half(wrong["scales"])
+        half = halves["scales"]
         yield of_scales(
             "wrong-peak",
             "A scale follows from another number than its group's largest magnitude",
@@ -76,7 +86,7 @@ def fitted_faults(problem: Quantize, outputs: Mapping[str, Any]) -> Iterator[Fau
         yield of_codes(
             "codes-altered",
             "The quotient is changed before it is rounded",
-            _quotients(problem, exact, found["codes"], _half(wrong["codes"])),
+            _quotients(problem, exact, found["codes"], halves["codes"]),
         )
         if own is not None:
             unrounded = peaks_of(problem) / problem.peak_code / (problem.tensor_scale or 1)
