@@ -173,3 +173,35 @@ def test_a_budget_ranks_the_steps_by_what_rounding_there_costs(normal):
     assert [stage.rms for stage in budget] == pytest.approx([costs[0], costs[1], costs[1]])
     with pytest.raises(ValueError, match="out1 holds whole numbers"):
         lp.budget(op, output="out1")
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize(("dtype", "axis"), [(torch.bfloat16, 1), (torch.float32, 1), (torch.bfloat16, 0)])
+def test_a_row_that_is_masked_throughout_passes_only_as_a_careful_kernel_gives_it(fill, dtype, axis, normal):
+    def reference(x, mask, dtype=dtype):
+        return (x.to(dtype) + mask).softmax(axis).bfloat16()
+
+    x, mask = normal(32, 32), torch.zeros(32, 32, dtype=torch.bfloat16)
+    mask.movedim(axis, 1)[12:] = fill
+    op = lp.Op(reference, x, mask)
+    for wide in (dtype, torch.float32, torch.float64):
+        accuracy = lp.assert_ok(op, reference(x, mask, wide)).accuracy
+        assert accuracy.row_caught < 0.05 and accuracy.error < 0.01
+    for wrong in (0, -1, 1e30):
+        out = reference(x, mask)
+        out.movedim(axis, 1)[20] = wrong
+        assert not lp.check(op, out).ok
+
+
+@pytest.mark.parametrize("bias", [0, 1])
+def test_a_wrong_row_whose_values_cancel_is_named(bias, normal):
+    def reference(x):
+        return (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + 1e-6).sqrt() + bias
+
+    x = normal(16, 128)
+    x[9] = 3
+    op, out = lp.Op(reference, x), reference(x)
+    assert "row 9" in str(lp.assert_ok(op, out))
+    out[9] = 1 - bias
+    verdict = lp.check(op, out)
+    assert verdict.status == "blind" and "in row 9 of out" in verdict.reason

@@ -64,9 +64,11 @@ def _gains_caught(limits: Limits, columns: slice = slice(None)) -> tuple[Tensor,
 
 
 def squared_errors(limits: Limits) -> tuple[float, float, float]:
-    """The sums of the squared error, of what is predicted for it, and of the squared truth."""
+    """The sums of the squared error, of what is predicted for it, and of the squared truth. Loose elements are left out."""
     found, centre = limits.found, limits.centre.double()
     counted = centre.isfinite() & found.values.isfinite()
+    if limits.loose is not None and (is_sighted := counted & ~limits.loose.elements).any():
+        counted = is_sighted
     terms = (
         (found.values - centre).square_(),
         limits.variance + found.rounding_variance(centre),
@@ -79,7 +81,10 @@ def squared_errors(limits: Limits) -> tuple[float, float, float]:
 def accuracy(careful: Limits, deciding: Limits, is_broken: bool) -> Accuracy:
     squares, predicted, size = squared_errors(careful)
     squares = math.inf if is_broken else squares
-    rows, parts = (x[~x.isnan()] for x in _gains_caught(deciding))
+    rows, parts = _gains_caught(deciding)
+    if careful.loose is not None and (sighted := rows[~careful.loose.elements.any(1)]).isfinite().any():
+        rows = sighted
+    rows, parts = rows[~rows.isnan()], parts[~parts.isnan()]
     caught = (float(parts.max()), float(rows.median())) if len(rows) else (math.inf, math.inf)
     return Accuracy(
         root_ratio(squares, size), root_ratio(predicted, size), root_ratio(squares, predicted), *caught

@@ -7,6 +7,7 @@ Samples only widen the limits, so an output that passes after the first needs no
 """
 
 import copy
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from lpemu.judge import constants
 from lpemu.judge.noise import sigmas
 from lpemu.kinds.op.follow.values import REACH
 from lpemu.kinds.op.judging.found import LEAST_VARIANCE, Found, all_finite, blocks, blockwise
+from lpemu.kinds.op.judging.loose import Loose, loose_in
 
 # The axes over which each test sums.
 _AXES = {"rows": (1,), "columns": (0,), "whole": (0, 1)}
@@ -151,11 +153,17 @@ class Spread:
 
 class Limits:
     def __init__(
-        self, found: Found, centre: Tensor, variance: Tensor, spread: Spread | None = None, drift: float = 0.0
+        self,
+        found: Found,
+        centre: Tensor,
+        variance: Tensor,
+        spread: Spread | None = None,
+        drift: float = 0.0,
+        has_jumps: bool = False,
     ) -> None:
         """`drift` is a gain that a careful kernel may have throughout."""
         self.found, self.centre, self.variance, self.spread = found, centre, variance, spread
-        self._drift = drift
+        self._drift, self._has_jumps = drift, has_jumps
         self._size_limits: dict[str, Tensor] = {}
         self.gain_limits: dict[str, Tensor] = {}
         if spread is None:
@@ -172,6 +180,10 @@ class Limits:
             # Laurent and Massart (2000), lemma 1.
             tail = math.log(freedom.numel() / constants.FALSE_ALARM) / freedom
             self._size_limits[name] = 1 + 2 * tail.sqrt() + 2 * tail
+
+    @functools.cached_property
+    def loose(self) -> Loose | None:
+        return loose_in(self.centre, self.variance, self._has_jumps) if self.found.format else None
 
     def moved(self, shift: Tensor, noise: Tensor, sample: Tensor) -> "Limits":
         """For a kernel that has this error, and noise of this variance beside it, of which there is one sample."""

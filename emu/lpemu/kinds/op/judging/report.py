@@ -19,6 +19,7 @@ from lpemu.kinds.op.follow.values import FLOAT32_NOISE, REACH
 from lpemu.kinds.op.judging import figures, samples
 from lpemu.kinds.op.judging.found import Found, as_rows, variance_of
 from lpemu.kinds.op.judging.limits import Limits, Spread, Test, margin
+from lpemu.kinds.op.judging.loose import NEAR, stray_rows
 from lpemu.kinds.op.judging.shortcuts import shown_shortcuts, with_shortcut
 from lpemu.kinds.op.judging.ties import Settled, settled
 
@@ -26,6 +27,7 @@ _TRUNCATED = "output-truncated"
 _STEPS_SHOWN = 4
 # The limits after one sample are too tight. An output near them gets the real ones, so that its margin is true.
 _CLEAR_PASS = 3 / 4
+_NEAR_A_RUN = f"within {NEAR:.0%} of the truth or of a run that rounds as the reference does"
 
 
 class _Account(NamedTuple):
@@ -54,15 +56,16 @@ def _limits(
 ) -> dict[str, Limits]:
     outputs = {name: sides.trace.outputs[name] for name in found}
     moments = {name: (found[name], as_rows(x.x), variance_of(x)) for name, x in outputs.items()}
+    has_jumps = {name: any(source.is_jump for source in x.sources) for name, x in outputs.items()}
     spreads = {
-        name: Spread(*moments[name], len(samples.SCALES), any(source.is_jump for source in x.sources))
+        name: Spread(*moments[name], len(samples.SCALES), has_jumps[name])
         for name, x in outputs.items()
         if x.is_float and samples.rounds_to_16_bits(x)
     }
     samples.sample(reference, sides.plan, sides.trace, spreads, 1 if is_first_look else len(samples.SCALES))
     # Two products in a row may each lose their share, and float32's other errors may be shared by all elements.
     drift = 2 * sides.trace.drift + REACH**2 * FLOAT32_NOISE
-    return {name: Limits(*moments[name], spreads.get(name), drift) for name in found}
+    return {name: Limits(*moments[name], spreads.get(name), drift, has_jumps[name]) for name in found}
 
 
 def _looks_truncated(limits: Limits) -> bool:
@@ -112,8 +115,9 @@ def _cost(careful: _Account, account: _Account, allow: frozenset[str]) -> tuple[
     return [Finding("shortcuts", used, detail, "fixed")], reason if used > 1 else ""
 
 
-def _listed(labels: list[str]) -> str:
-    more = f", and {len(labels) - _STEPS_SHOWN} more" if len(labels) > _STEPS_SHOWN else ""
+def _listed(labels: list[str], count: int = 0) -> str:
+    count = count or len(labels)
+    more = f", and {count - _STEPS_SHOWN:,} more" if count > _STEPS_SHOWN else ""
     return ", ".join(labels[:_STEPS_SHOWN]) + more
 
 
@@ -164,6 +168,32 @@ def _verdict(
     )
 
 
+def _loose_in(found: Found, rows: list[int]) -> str:
+    names = _listed([figures.row_name(found, row) for row in rows[:_STEPS_SHOWN]], len(rows))
+    return f"rounding alone could move values by their whole size in {names} of {found.name}"
+
+
+def _with_loose_rows(verdict: Verdict, reference: Reference, sides: Settled, careful: Limits) -> Verdict:
+    """No pass may rest on limits that would let zeros through."""
+    if not verdict.ok or careful.loose is None:
+        return verdict
+    if not (rows := stray_rows(reference, sides.plan, sides.trace, careful.found, careful.loose)):
+        return verdict
+    reason = (
+        f"{_loose_in(careful.found, rows)}, as under a mask that hides a whole row or where values cancel. "
+        f"The output there is not {_NEAR_A_RUN}, so it may be wrong"
+    )
+    return replace(verdict, status="blind", reason=reason)
+
+
+def _loose_remarks(careful: _Account) -> Iterator[Finding]:
+    for limits in careful.limits.values():
+        if limits.loose is not None:
+            where = _loose_in(limits.found, limits.loose.elements.any(1).nonzero()[:, 0].tolist())
+            detail = f"{where}; those must lie {_NEAR_A_RUN}, and the figures leave them out"
+            yield Finding("loose rows", 0, detail, "fixed")
+
+
 def _sampled_accuracy(reference: Reference, sides: Settled, found: Found) -> Accuracy:
     (limits,) = _limits(reference, sides, {found.name: found}).values()
     reference.inputs.free_memory()
@@ -190,6 +220,9 @@ def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow
         name: _verdict(problem, careful.limits[name], account.limits[name], account.tests[name], not refusal)
         for name in found
     }
+    verdicts = {
+        name: _with_loose_rows(x, reference, sides, careful.limits[name]) for name, x in verdicts.items()
+    }
     name = worst(verdicts)
     verdict = joined(verdicts) if len(verdicts) > 1 else verdicts[name]
     if refusal:
@@ -202,7 +235,12 @@ def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow
         verdict = replace(
             verdict, measure=functools.partial(_sampled_accuracy, reference, sides, found[name])
         )
-    findings = (*verdict.findings, *cost, *_remarks(sides, verdict.status == "fail"))
+    findings = (
+        *verdict.findings,
+        *cost,
+        *_loose_remarks(careful),
+        *_remarks(sides, verdict.status == "fail"),
+    )
     verdict = replace(verdict, findings=findings, shortcuts=account.shortcuts)
 
     def errors() -> tuple[Grid, Array, list[str]]:
