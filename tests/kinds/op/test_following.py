@@ -246,3 +246,20 @@ def test_without_torch_lpemu_works_and_op_says_what_to_install(tmp_path):
         [sys.executable, "-c", _WITHOUT_TORCH, tmp_path / "case.safetensors"], capture_output=True
     )
     assert b"pip install torch" in run.stdout, run.stderr
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_backward_adds_to_a_gradient_that_is_there(is_argument, normal):
+    x, weight = normal(8, 64), normal(64).requires_grad_()
+
+    def reference(x, weight=weight):
+        (x * weight).square().sum().backward()
+        return weight.grad
+
+    once = reference(x).clone()
+    op = lp.Op(reference, *(x, weight)[: 1 + is_argument])
+    assert torch.equal(weight.grad, once)
+    twice, weight.grad = reference(x), None
+    for each in (op, op.with_reference(reference)) if is_argument else (op,):
+        assert lp.check(each, twice).ok and lp.check(each, once).status == "fail"
+    assert weight.grad is None

@@ -20,6 +20,12 @@ def to_tensor(array: Array) -> Tensor:
 def encoded(value: Any, name: str, arrays: dict[str, Array], other: Callable[[str, Any], Any]) -> Any:
     """Each tensor is added to `arrays`. `other` takes the name and the value of whatever is not plain data."""
     torch = sys.modules["torch"]
+    if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
+        bare = value.detach().requires_grad_(value.requires_grad)
+        return {
+            "leaf": encoded(bare, name, arrays, other),
+            "gradient": encoded(value.grad, f"{name}.grad", arrays, other),
+        }
     if isinstance(value, torch.Tensor) and value.is_complex():
         return {"complex": encoded(torch.view_as_real(value), name, arrays, other)}
     if isinstance(value, torch.Tensor):
@@ -54,6 +60,10 @@ def decoded(plain: Any, arrays: Mapping[str, Array]) -> Any:
             once = tuple(slice(None if stride else 1) for stride in strides)
             tensor[once] = values[once]
             return tensor.requires_grad_(grad)
+        case {"leaf": leaf, "gradient": gradient}:
+            tensor = decoded(leaf, arrays)
+            tensor.grad = decoded(gradient, arrays)
+            return tensor
         case {"complex": pairs}:
             real = decoded(pairs, arrays)
             return torch.view_as_complex(real.detach()).requires_grad_(real.requires_grad)

@@ -117,9 +117,12 @@ class Op:
         return dict(self._arguments[1])
 
     def on_device(self, device: str) -> dict[str, Any]:
-        args, kwargs = _with_tensors(
-            lambda x: x.detach().to(device).requires_grad_(x.requires_grad), self._arguments
-        )
+        def moved(x: Any) -> Any:
+            there = x.detach().to(device).requires_grad_(x.requires_grad)
+            there.grad = None if x.grad is None else x.grad.to(device, copy=True)
+            return there
+
+        args, kwargs = _with_tensors(moved, self._arguments)
         return {"args": args, "kwargs": kwargs}
 
     def with_reference(self, reference: Callable[..., Any]) -> "Op":

@@ -21,12 +21,15 @@ def check_followable(tensor: Tensor) -> None:
 
 
 def copied(tensor: Tensor, copies: dict[tuple[int, Any], Tensor]) -> Tensor:
-    """With its strides. Tensors that share memory share it in `copies` too."""
+    """With its strides and its gradient. Tensors that share memory share it in `copies` too."""
     check_followable(tensor)
     key = address(tensor), tensor.dtype
     if key not in copies:
         copies[key] = whole_storage(tensor.detach()).clone()
-    return laid_out_like(copies[key], tensor).detach().requires_grad_(tensor.requires_grad)
+    copy = laid_out_like(copies[key], tensor).detach().requires_grad_(tensor.requires_grad)
+    if tensor.is_leaf and tensor.grad is not None:
+        copy.grad = copied(tensor.grad, copies)
+    return copy
 
 
 def _widened(flat: Tensor) -> Tensor:
@@ -52,6 +55,8 @@ class Inputs:
         self._kept: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
         self._generators: dict[int, tuple[Any, Tensor]] = {}
         self._wide: dict[tuple[int, Any], Tensor] = {}
+        # By id: each tensor of the user's that takes a gradient, and the `.grad` that it was first seen with.
+        self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         self.is_complete = False
 
     def adopt(self, tensor: Tensor) -> None:

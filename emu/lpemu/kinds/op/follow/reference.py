@@ -122,6 +122,8 @@ class Reference:
             if id(tensor) not in given:
                 cell = run.cell_of(tensor.detach())
                 given[id(tensor)] = Held(cell, tensor, tensor.dtype).requires_grad_(tensor.requires_grad)
+                if tensor.grad is not None:
+                    given[id(tensor)].grad = held(tensor.grad)
             return given[id(tensor)]
 
         with _eagerly(), self.inputs.as_at_first():

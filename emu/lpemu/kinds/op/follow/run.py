@@ -86,21 +86,29 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self._undo, self:
-            yield
+        with self._undo:
+            for leaf, _ in self.inputs.gradients.values():
+                self._lend_gradient(leaf)
+            with self:
+                yield
         if self.refusal is not None:
             raise self.refusal
 
     def cell_of(self, tensor: Tensor) -> Cell:
         if isinstance(tensor, Held):
             return tensor.cell
-        if tensor.is_leaf and tensor.requires_grad and self._borrow(id(tensor)):
-            self._undo.callback(setattr, tensor, "grad", tensor.grad)
-            tensor.grad = None
+        if tensor.is_leaf and tensor.requires_grad:
+            self._lend_gradient(tensor)
         key = address(tensor), tensor.dtype
         if key not in self._cells:
             self._cells[key] = tensor, Cell(self.inputs.wide(tensor))
         return self._cells[key][1]
+
+    def _lend_gradient(self, leaf: Tensor) -> None:
+        """backward() adds to the gradient that the first run met. Like any write, that reaches only its cell."""
+        if self._borrow(id(leaf)):
+            self._undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = self.inputs.gradients.setdefault(id(leaf), (leaf, leaf.grad))[1]
 
     def _borrow(self, key: int) -> bool:
         """Whether something of the user's is met for the first time."""
