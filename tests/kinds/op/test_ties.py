@@ -202,3 +202,14 @@ def test_a_rounding_in_software_by_bits_is_held_to_the_code(normal):
     x = normal(8, 64, dtype=torch.float32, scale=20)
     op, codes = lp.Op(reference, x), x.abs().round().to(torch.uint8)
     assert lp.check(op, codes).ok and lp.check(op, x.abs().to(torch.uint8)).status == "fail"
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_stable_sort_keeps_exact_keys_in_their_order(descending):
+    def passes(stable, order, key=lambda x: x):
+        op = lp.Op(lambda x: key(x).sort(stable=stable, descending=descending).indices, x)
+        return lp.check(op, torch.tensor(order)).ok
+
+    x = torch.tensor([0.0, 1, 0, 1, 0, 1]) * (-1 if descending else 1)
+    assert passes(True, [0, 2, 4, 1, 3, 5]) and not passes(True, [4, 2, 0, 5, 3, 1])
+    assert passes(False, [4, 2, 0, 5, 3, 1]) and passes(True, [2, 0, 4, 1, 3, 5], torch.exp)

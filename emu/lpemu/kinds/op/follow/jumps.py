@@ -65,7 +65,8 @@ def _ranked(call: Call, value: Value, own: Tensor, axis: int, is_falling: bool) 
     """The values at the places that this run takes, and those places."""
     if value.is_float and own.numel() and value.x.ndim:
         scores = value.x if is_falling or not call.run.follows_errors else -value.x
-        own = call.run.jump(Ranking(own, scores, axis, value.reach, call["sorted"] is not False))[0]
+        ranking = Ranking(own, scores, axis, value.reach, call["sorted"] is not False, bool(call["stable"]))
+        own = call.run.jump(ranking)[0]
     variance = None if value.variance is None else value.variance.expand(value.x.shape).gather(axis, own)
     return replace(call.result(value.x.gather(axis, own), variance), step=None), Value(own, own.dtype)
 

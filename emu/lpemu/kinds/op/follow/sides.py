@@ -116,9 +116,10 @@ class Ranking:
         axis: int,
         reach: Callable[[], Tensor | None],
         is_sorted: bool = True,
+        is_stable: bool = False,
     ) -> None:
         self.own, self._axis, self._is_sorted = own, axis, is_sorted
-        self._given = scores, reach
+        self._given, self._is_stable = (scores, reach), is_stable
 
     def by_site(self, result: Tensor) -> Tensor:
         moved = result.movedim(self._axis, -1)
@@ -143,7 +144,12 @@ class Ranking:
         if self._is_sorted:
             rival = torch.maximum(rival, low.gather(1, places).flip(1).cummax(1).values.flip(1))
         are_distinct = left_out.sum(1) == count - sites.shape[1]
-        return are_distinct & ((high.gather(1, places) >= rival) & (places == sites)).all(1)
+        is_right = (high.gather(1, places) >= rival) & (places == sites)
+        if self._is_stable:
+            # A score comes before one at an earlier place only if it may be greater.
+            is_greater = high.gather(1, places[:, :-1]) > low.gather(1, places[:, 1:])
+            is_right[:, 1:] &= is_greater | (places[:, :-1] < places[:, 1:])
+        return are_distinct & is_right.all(1)
 
     @functools.cached_property
     def _swaps(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -164,7 +170,7 @@ class Ranking:
         gap = scores.gather(1, first) - scores.gather(1, second)
         # From 0 for equal scores to 1 at the end of their reach.
         distance = (gap / (gap + overlap)).nan_to_num(0) + (lower < width)
-        is_tied = overlap >= 0
+        is_tied = overlap > 0 if self._is_stable else overlap >= 0
         order = distance.masked_fill(~is_tied, torch.inf).argsort(dim=1, stable=True)
         return first.gather(1, order), second.gather(1, order), is_tied.gather(1, order)
 
@@ -187,7 +193,8 @@ class Ranking:
         first, last = (
             x.argsort(dim=1, descending=True, stable=True)[:, :width] for x in (scores, scores.flip(1))
         )
-        yield from (functools.partial(self._afresh, x) for x in (first, scores.shape[1] - 1 - last))
+        orders = (first,) if self._is_stable else (first, scores.shape[1] - 1 - last)
+        yield from (functools.partial(self._afresh, x) for x in orders)
 
     def _afresh(self, other: Tensor, sites: Tensor) -> Tensor:
         return torch.where((other != self.by_site(self.own)).any(1, keepdim=True), other, sites)
