@@ -263,3 +263,16 @@ def test_backward_adds_to_a_gradient_that_is_there(is_argument, normal):
     for each in (op, op.with_reference(reference)) if is_argument else (op,):
         assert lp.check(each, twice).ok and lp.check(each, once).status == "fail"
     assert weight.grad is None
+
+
+def test_a_write_that_is_not_returned_is_said_to_be_unjudged(normal):
+    def reference(x, residual, returns_both=False):
+        out = residual.add_(x) * 2
+        return (out, residual) if returns_both else out
+
+    x, residual = normal(8, 64), normal(8, 64)
+    op, both = lp.Op(reference, x, residual), reference(x, residual.clone(), True)
+    assert "also writes to residual" in str(lp.assert_ok(op, both[0]))
+    assert "not judged" not in str(lp.assert_ok(lp.Op(reference, x, residual, True), both))
+    with pytest.raises(ValueError, match="return it from the reference"):
+        lp.check(op, both)

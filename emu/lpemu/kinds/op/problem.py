@@ -143,6 +143,11 @@ class Op:
         if isinstance(given, Result):
             return given
         flat, is_sequence = named(given), isinstance(given, tuple | list)
+        if is_sequence and len(flat) > len(self.outputs) and all(hasattr(x, "shape") for x in flat.values()):
+            raise ValueError(
+                f"{len(flat)} outputs are given, but the reference gives only {', '.join(self.outputs)}; "
+                "to have another judged, such as an argument that it writes, return it from the reference"
+            )
         is_numbered = next(iter(self.outputs)).removeprefix("out")[:1].isdecimal()
         if flat.keys() <= self.outputs.keys() or isinstance(given, Mapping) or (is_sequence and is_numbered):
             return flat

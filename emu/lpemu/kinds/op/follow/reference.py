@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -31,6 +32,8 @@ class Trace(NamedTuple):
     dtypes: set[Any]
     longest_product: int
     drift: float
+    # The names of the arguments that were written, and are no output.
+    unjudged: list[str]
 
 
 def replayed(outputs: Mapping[str, Value], name: str, truth: Value) -> Tensor:
@@ -140,9 +143,35 @@ class Reference:
             outputs = {name: _output(run, name, x) for name, x in named(returned).items()}
         if not outputs:
             raise ValueError("the reference must return a tensor or several, or write to its arguments")
-        return Trace(
-            outputs, run.taken, run.jumps, run.jumps_summed, run.dtypes, run.longest_product, run.drift
+        written = {
+            id(x)
+            for x in given.values()
+            if x._version and not any(_covers(y, x) for y in named(returned).values())
+        }
+        unjudged = (
+            [name for name, x in self._by_name(args, kwargs).items() if id(x) in written] if written else []
         )
+        return Trace(
+            outputs,
+            run.taken,
+            run.jumps,
+            run.jumps_summed,
+            run.dtypes,
+            run.longest_product,
+            run.drift,
+            unjudged,
+        )
+
+    def _by_name(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        try:
+            function = self.function.forward if isinstance(self.function, torch.nn.Module) else self.function
+            return named(inspect.signature(function).bind(*args, **kwargs).arguments)
+        except (TypeError, ValueError):
+            return named({"args": args, **kwargs})
+
+
+def _covers(output: Tensor, argument: Tensor) -> bool:
+    return isinstance(output, Held) and output.cell is argument.cell and output.numel() >= argument.numel()
 
 
 def _output(run: Run, name: str, returned: Any) -> Value:

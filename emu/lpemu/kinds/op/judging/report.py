@@ -122,11 +122,14 @@ def _listed(labels: list[str], count: int = 0) -> str:
 
 
 def _remarks(sides: Settled, fails: bool) -> Iterator[Finding]:
-    """What sets the limits, as findings that use none of them."""
+    """What sets the limits and what is left out, as findings that use none of the limits."""
     sources = sorted(frozenset().union(*(value.sources for value in sides.trace.outputs.values())))
     if narrow := [source.label for source in sources if not source.is_jump]:
         detail = f"the limits are wide because the reference holds these in 16 bits: {_listed(narrow)}"
         yield Finding("16-bit steps", 0, detail, "fixed")
+    if unjudged := sides.trace.unjudged:
+        detail = f"the reference also writes to {_listed(unjudged)}; return that too, to have it judged"
+        yield Finding("not judged", 0, detail, "fixed")
     if sides.others:
         taken = _listed([f"{count:,} of {label}" for label, count in sides.others.items()])
         yield Finding("ties", 0, f"judged on the other side at {taken}", "proof")
