@@ -199,6 +199,11 @@ def test_what_cannot_be_followed_is_refused_by_name(reference, name, normal):
     [
         (lambda x: lp.Op(x, x), TypeError, "reference must be a function"),
         (lambda x: lp.Op(lambda x: x.sum().item(), x), TypeError, "its out is a float"),
+        (lambda x: lp.Op(lambda x: {"y": x, "n": 3}, x), TypeError, "its n is an int; leave it out"),
+        (lambda x: lp.Op(lambda x: x.to("meta"), x), ValueError, "meta device"),
+        (lambda x: lp.Op(lambda x: x.to_sparse(), x), ValueError, "cannot follow .*sparse"),
+        (lambda x: lp.check(lp.Op(torch.exp, x), x.to("meta")), ValueError, "out is on the meta device"),
+        (lambda x: lp.check(lp.Op(torch.exp, x), x.to_sparse()), TypeError, "out is a sparse"),
         (lambda x: lp.Op(lambda x: None, x), ValueError, "must return a tensor"),
         (lambda x: lp.Op(torch.exp, x.to_sparse()), ValueError, "sparse"),
         (

@@ -20,6 +20,15 @@ def check_followable(tensor: Tensor) -> None:
         refuse(f"a tensor of {tensor.dtype}", "give its real numbers, or its bytes as uint8")
 
 
+def check_dense(output: Tensor, name: str) -> None:
+    if output.is_meta:
+        raise ValueError(f"{name} is on the meta device, and so has no values; compute it on a real one")
+    if output.layout != torch.strided or output.is_nested or output.is_quantized:
+        raise TypeError(
+            f"{name} is a sparse, nested or quantized tensor; give a plain one, as to_dense() does"
+        )
+
+
 def copied(tensor: Tensor, copies: dict[tuple[int, Any], Tensor]) -> Tensor:
     """With its strides and its gradient. Tensors that share memory share it in `copies` too."""
     check_followable(tensor)

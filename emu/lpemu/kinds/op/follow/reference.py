@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lpemu.formats.devices import Tensor
 from lpemu.kinds.op.follow.call import found, mapped
-from lpemu.kinds.op.follow.inputs import Inputs
+from lpemu.kinds.op.follow.inputs import Inputs, check_dense
 from lpemu.kinds.op.follow.run import Plan, Run
 from lpemu.kinds.op.follow.sides import Sides
 from lpemu.kinds.op.follow.storage import Held, Refusal, refuse
@@ -178,8 +178,10 @@ def _output(run: Run, name: str, returned: Any) -> Value:
     if not isinstance(returned, torch.Tensor):
         kind = type(returned).__name__
         raise TypeError(
-            f"the reference must return tensors, but its {name} is a {kind}; leave out any .item()"
+            f"the reference must return tensors, but its {name} is {'an' if kind[0].lower() in 'aeiou' else 'a'} {kind}; "
+            "leave it out, or return it as a tensor"
         )
+    check_dense(returned, f"the reference's {name}")
     if returned.is_complex():
         raise TypeError(f"the reference's {name} is complex; return torch.view_as_real of it")
     value = run.value_of(returned)

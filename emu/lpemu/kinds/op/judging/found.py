@@ -12,6 +12,7 @@ from lpemu.core.outputs import output_array
 from lpemu.formats.devices import Tensor, rounded, step
 from lpemu.formats.record import FP32, Format
 from lpemu.kinds.op.arguments import to_tensor
+from lpemu.kinds.op.follow.inputs import check_dense
 from lpemu.kinds.op.follow.values import REACH, Value, dtype_name, format_of, is_16_bit, wide_dtype
 
 # A kernel may flush what lies below float32's normal numbers. This also keeps quotients finite.
@@ -60,6 +61,7 @@ class Found:
     @classmethod
     def of(cls, name: str, given: Any, right: Value) -> "Found":
         tensor = given.detach() if isinstance(given, torch.Tensor) else to_tensor(output_array(given, name))
+        check_dense(tensor, name)
         shape, dtype = tuple(right.x.shape), right.dtype
         if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but the reference's has {shape}")
