@@ -1,5 +1,6 @@
 """The truth is the reference in float64, whatever the reference does; or the reference is refused."""
 
+import copy
 import subprocess
 import sys
 
@@ -185,6 +186,7 @@ def reads_changed_bits(x):
         (catches_everything, "linalg_inv_ex"),
         (lambda x: torch.from_numpy(np.exp(x.float().numpy())), "Tensor.numpy"),
         (lambda x: x.data_ptr(), "Tensor.data_ptr"),
+        (torch.nn.LazyLinear(4), "lazy module.*call it once first"),
         (reads_changed_bits, "view of another dtype"),
     ],
 )
@@ -281,3 +283,22 @@ def test_a_write_that_is_not_returned_is_said_to_be_unjudged(normal):
     assert "not judged" not in str(lp.assert_ok(lp.Op(reference, x, residual, True), both))
     with pytest.raises(ValueError, match="return it from the reference"):
         lp.check(op, both)
+
+
+def test_a_module_keeps_what_a_plain_call_would_leave_in_it(normal):
+    class Caching(torch.nn.Module):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = ((torch.arange(64) * 0.7).to(x.dtype) * 0.3).cos()[None]
+            self.last = x * self.table
+            return self.last + 1
+
+    x, module, plain = normal(8, 64), Caching(), Caching()
+    op, out = lp.Op(module, x), plain(x)
+    for _ in range(2):
+        for name, kept in vars(copy.deepcopy(module)).items():
+            if name in ("table", "last"):
+                assert type(getattr(module, name)) is torch.Tensor and torch.equal(kept, getattr(plain, name))
+        assert lp.check(op, out).ok and lp.check(op, out * 1.1).status == "fail"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lpemu.formats.devices import Tensor
-from lpemu.kinds.op.follow.storage import address, laid_out_like, refuse, whole_storage
+from lpemu.kinds.op.follow.storage import Cell, Held, address, laid_out_like, refuse, whole_storage
 from lpemu.kinds.op.follow.values import dtype_name, wide_dtype
 
 
@@ -66,6 +66,8 @@ class Inputs:
         self._wide: dict[tuple[int, Any], Tensor] = {}
         # By id: each tensor of the user's that takes a gradient, and the `.grad` that it was first seen with.
         self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+        # What the first run left in the reference's caches, with its errors. Later runs find it there.
+        self.leftovers: dict[tuple[int, Any], tuple[Tensor, Cell]] = {}
         self.is_complete = False
 
     def adopt(self, tensor: Tensor) -> None:
@@ -83,6 +85,11 @@ class Inputs:
         if key not in self._wide:
             self._wide[key] = _widened(self._kept[key][1])
         return self._wide[key]
+
+    def note_leftover(self, plain: Tensor, held: Held) -> None:
+        layouts = [(x.shape, x.stride(), x.storage_offset()) for x in (plain, held)]
+        if not self.is_complete and layouts[0] == layouts[1]:
+            self.leftovers[address(plain), plain.dtype] = plain.detach(), held.cell
 
     def free_memory(self) -> None:
         self._wide.clear()

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lpemu.formats.devices import Tensor
 from lpemu.kinds.op.follow.call import found, mapped
 from lpemu.kinds.op.follow.inputs import Inputs, check_dense
+from lpemu.kinds.op.follow.leftovers import Tape
 from lpemu.kinds.op.follow.run import Plan, Run
 from lpemu.kinds.op.follow.sides import Sides
 from lpemu.kinds.op.follow.storage import Held, Refusal, refuse
@@ -81,6 +82,8 @@ class _Functions(TorchFunctionMode):  # type: ignore[misc]
             args = mapped(torch.Tensor.item, torch.Tensor, args[0]), *args[1:]
         elif function in (torch.tensor_split, torch.Tensor.tensor_split):
             args = args[0], *mapped(lambda x: x.tolist(), torch.Tensor, args[1:])
+        elif args and torch.nn.parameter.is_lazy(args[0]):
+            refuse("a lazy module that has no weights yet", "call it once first")
         elif function == torch.Tensor.data.__set__:
             refuse("an assignment to Tensor.data", "use copy_")
         elif function in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.data_ptr):
@@ -119,18 +122,34 @@ class Reference:
         self.inputs.free_memory()
 
     def run(self, plan: Plan) -> Trace:
-        run, given = Run(self.inputs, plan), dict[int, Tensor]()
+        tape = Tape(self.inputs)
+        try:
+            trace = self._traced(plan, tape)
+        finally:
+            with torch.inference_mode(False):
+                is_as_plain = tape.release()
+        if not is_as_plain:
+            raise ValueError(
+                "lp.Op cannot follow a reference that keeps a tensor of such a call, as in a cache; "
+                "call the reference once first, on a fresh object"
+            )
+        return trace
+
+    def _traced(self, plan: Plan, tape: Tape) -> Trace:
+        run, given = Run(self.inputs, plan, tape), dict[int, Tensor]()
 
         def held(tensor: Tensor) -> Tensor:
             if id(tensor) not in given:
                 cell = run.cell_of(tensor.detach())
                 given[id(tensor)] = Held(cell, tensor, tensor.dtype).requires_grad_(tensor.requires_grad)
-                if tensor.grad is not None:
-                    given[id(tensor)].grad = held(tensor.grad)
+                tape.note(torch.detach, (tensor,), {}, given[id(tensor)])
             return given[id(tensor)]
 
         with _eagerly(), self.inputs.as_at_first():
             args, kwargs = tree_map_only(torch.Tensor, held, self.arguments)
+            for tensor in tree_leaves(self.arguments):
+                if isinstance(tensor, torch.Tensor) and tensor.grad is not None:
+                    held(tensor).grad = held(tensor.grad)
             try:
                 with run.running(), _Functions():
                     returned = self.function(*args, **kwargs)
@@ -177,8 +196,9 @@ def _covers(output: Tensor, argument: Tensor) -> bool:
 def _output(run: Run, name: str, returned: Any) -> Value:
     if not isinstance(returned, torch.Tensor):
         kind = type(returned).__name__
+        article = "an" if kind[0].lower() in "aeiou" else "a"
         raise TypeError(
-            f"the reference must return tensors, but its {name} is {'an' if kind[0].lower() in 'aeiou' else 'a'} {kind}; "
+            f"the reference must return tensors, but its {name} is {article} {kind}; "
             "leave it out, or return it as a tensor"
         )
     check_dense(returned, f"the reference's {name}")

@@ -16,6 +16,7 @@ from lpemu.formats.devices import Tensor
 from lpemu.kinds.op.follow import jumps, moves, sums
 from lpemu.kinds.op.follow.call import COMPOSITES, RULES, Call, found, mapped
 from lpemu.kinds.op.follow.inputs import Inputs
+from lpemu.kinds.op.follow.leftovers import Tape
 from lpemu.kinds.op.follow.pairs import ON_PAIRS
 from lpemu.kinds.op.follow.sides import Sides, Staircase
 from lpemu.kinds.op.follow.storage import Cell, Held, Refusal, address, laid_out_like, refuse
@@ -58,10 +59,10 @@ def _label(operator: Any) -> str:
 
 
 class Run(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, inputs: Inputs, plan: Plan) -> None:
+    def __init__(self, inputs: Inputs, plan: Plan, tape: Tape) -> None:
         super().__init__()
         self.inputs, self.plan, self.follows_errors = inputs, plan, plan.follows_errors
-        self.step, self._depth = Step(0, ""), 0
+        self.step, self._depth, self._tape = Step(0, ""), 0, tape
         # Each jump's result. Where errors are followed, also its label and its sides.
         self.taken: list[Tensor] = []
         self.jumps: list[tuple[str, Sides]] = []
@@ -75,7 +76,7 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
         self.escaped: frozenset[Source] = frozenset()
         # A reference may catch it.
         self.refusal: Refusal | None = None
-        self._cells: dict[tuple[int, Any], tuple[Tensor, Cell]] = {}
+        self._cells = {key: (x, replace(cell, is_owned=False)) for key, (x, cell) in inputs.leftovers.items()}
         self._undo = contextlib.ExitStack()
         self._borrowed: set[int] = set()
 
@@ -164,7 +165,10 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
             self.step = Step(self.step.number + 1, "" if _only_looks(operator) else _label(operator))
         self._depth += 1
         try:
-            return self._dispatch(operator, args, kwargs or {})
+            result = self._dispatch(operator, args, kwargs or {})
+            if self._depth == 1:
+                self._tape.note(operator, args, kwargs or {}, result)
+            return result
         except Refusal as refusal:
             self.refusal = self.refusal or Refusal(f"{refusal} ({self.step.label or _label(operator)})")
             raise self.refusal from None

@@ -64,7 +64,7 @@ def _gains_caught(limits: Limits, columns: slice = slice(None)) -> tuple[Tensor,
 
 
 def squared_errors(limits: Limits) -> tuple[float, float, float]:
-    """The sums of the squared error, of what is predicted for it, and of the squared truth. Loose elements are left out."""
+    """The sums of the squared error, of what is predicted for it, and of the squared truth, without loose elements."""
     found, centre = limits.found, limits.centre.double()
     counted = centre.isfinite() & found.values.isfinite()
     if limits.loose is not None and (is_sighted := counted & ~limits.loose.elements).any():
