@@ -1,5 +1,6 @@
 """The truth is the reference in float64, whatever the reference does; or the reference is refused."""
 
+import copy
 import subprocess
 import sys
 
@@ -185,6 +186,7 @@ def reads_changed_bits(x):
         (catches_everything, "linalg_inv_ex"),
         (lambda x: torch.from_numpy(np.exp(x.float().numpy())), "Tensor.numpy"),
         (lambda x: x.data_ptr(), "Tensor.data_ptr"),
+        (torch.nn.LazyLinear(4), "lazy module.*call it once first"),
         (reads_changed_bits, "view of another dtype"),
     ],
 )
@@ -199,6 +201,11 @@ def test_what_cannot_be_followed_is_refused_by_name(reference, name, normal):
     [
         (lambda x: lp.Op(x, x), TypeError, "reference must be a function"),
         (lambda x: lp.Op(lambda x: x.sum().item(), x), TypeError, "its out is a float"),
+        (lambda x: lp.Op(lambda x: {"y": x, "n": 3}, x), TypeError, "its n is an int; leave it out"),
+        (lambda x: lp.Op(lambda x: x.to("meta"), x), ValueError, "meta device"),
+        (lambda x: lp.Op(lambda x: x.to_sparse(), x), ValueError, "cannot follow .*sparse"),
+        (lambda x: lp.check(lp.Op(torch.exp, x), x.to("meta")), ValueError, "out is on the meta device"),
+        (lambda x: lp.check(lp.Op(torch.exp, x), x.to_sparse()), TypeError, "out is a sparse"),
         (lambda x: lp.Op(lambda x: None, x), ValueError, "must return a tensor"),
         (lambda x: lp.Op(torch.exp, x.to_sparse()), ValueError, "sparse"),
         (
@@ -246,3 +253,52 @@ def test_without_torch_lpemu_works_and_op_says_what_to_install(tmp_path):
         [sys.executable, "-c", _WITHOUT_TORCH, tmp_path / "case.safetensors"], capture_output=True
     )
     assert b"pip install torch" in run.stdout, run.stderr
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_backward_adds_to_a_gradient_that_is_there(is_argument, normal):
+    x, weight = normal(8, 64), normal(64).requires_grad_()
+
+    def reference(x, weight=weight):
+        (x * weight).square().sum().backward()
+        return weight.grad
+
+    once = reference(x).clone()
+    op = lp.Op(reference, *(x, weight)[: 1 + is_argument])
+    assert torch.equal(weight.grad, once)
+    twice, weight.grad = reference(x), None
+    for each in (op, op.with_reference(reference)) if is_argument else (op,):
+        assert lp.check(each, twice).ok and lp.check(each, once).status == "fail"
+    assert weight.grad is None
+
+
+def test_a_write_that_is_not_returned_is_said_to_be_unjudged(normal):
+    def reference(x, residual, returns_both=False):
+        out = residual.add_(x) * 2
+        return (out, residual) if returns_both else out
+
+    x, residual = normal(8, 64), normal(8, 64)
+    op, both = lp.Op(reference, x, residual), reference(x, residual.clone(), True)
+    assert "also writes to residual" in str(lp.assert_ok(op, both[0]))
+    assert "not judged" not in str(lp.assert_ok(lp.Op(reference, x, residual, True), both))
+    with pytest.raises(ValueError, match="return it from the reference"):
+        lp.check(op, both)
+
+
+def test_a_module_keeps_what_a_plain_call_would_leave_in_it(normal):
+    class Caching(torch.nn.Module):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = ((torch.arange(64) * 0.7).to(x.dtype) * 0.3).cos()[None]
+            self.last = x * self.table
+            return self.last + 1
+
+    x, module, plain = normal(8, 64), Caching(), Caching()
+    op, out = lp.Op(module, x), plain(x)
+    for _ in range(2):
+        for name, kept in vars(copy.deepcopy(module)).items():
+            if name in ("table", "last"):
+                assert type(getattr(module, name)) is torch.Tensor and torch.equal(kept, getattr(plain, name))
+        assert lp.check(op, out).ok and lp.check(op, out * 1.1).status == "fail"

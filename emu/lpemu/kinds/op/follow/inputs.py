@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lpemu.formats.devices import Tensor
-from lpemu.kinds.op.follow.storage import address, laid_out_like, refuse, whole_storage
+from lpemu.kinds.op.follow.storage import Cell, Held, address, laid_out_like, refuse, whole_storage
 from lpemu.kinds.op.follow.values import dtype_name, wide_dtype
 
 
@@ -20,13 +20,25 @@ def check_followable(tensor: Tensor) -> None:
         refuse(f"a tensor of {tensor.dtype}", "give its real numbers, or its bytes as uint8")
 
 
+def check_dense(output: Tensor, name: str) -> None:
+    if output.is_meta:
+        raise ValueError(f"{name} is on the meta device, and so has no values; compute it on a real one")
+    if output.layout != torch.strided or output.is_nested or output.is_quantized:
+        raise TypeError(
+            f"{name} is a sparse, nested or quantized tensor; give a plain one, as to_dense() does"
+        )
+
+
 def copied(tensor: Tensor, copies: dict[tuple[int, Any], Tensor]) -> Tensor:
-    """With its strides. Tensors that share memory share it in `copies` too."""
+    """With its strides and its gradient. Tensors that share memory share it in `copies` too."""
     check_followable(tensor)
     key = address(tensor), tensor.dtype
     if key not in copies:
         copies[key] = whole_storage(tensor.detach()).clone()
-    return laid_out_like(copies[key], tensor).detach().requires_grad_(tensor.requires_grad)
+    copy = laid_out_like(copies[key], tensor).detach().requires_grad_(tensor.requires_grad)
+    if tensor.is_leaf and tensor.grad is not None:
+        copy.grad = copied(tensor.grad, copies)
+    return copy
 
 
 def _widened(flat: Tensor) -> Tensor:
@@ -52,6 +64,10 @@ class Inputs:
         self._kept: dict[tuple[int, Any], tuple[Tensor, Tensor]] = {}
         self._generators: dict[int, tuple[Any, Tensor]] = {}
         self._wide: dict[tuple[int, Any], Tensor] = {}
+        # By id: each tensor of the user's that takes a gradient, and the `.grad` that it was first seen with.
+        self.gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+        # What the first run left in the reference's caches, with its errors. Later runs find it there.
+        self.leftovers: dict[tuple[int, Any], tuple[Tensor, Cell]] = {}
         self.is_complete = False
 
     def adopt(self, tensor: Tensor) -> None:
@@ -69,6 +85,11 @@ class Inputs:
         if key not in self._wide:
             self._wide[key] = _widened(self._kept[key][1])
         return self._wide[key]
+
+    def note_leftover(self, plain: Tensor, held: Held) -> None:
+        layouts = [(x.shape, x.stride(), x.storage_offset()) for x in (plain, held)]
+        if not self.is_complete and layouts[0] == layouts[1]:
+            self.leftovers[address(plain), plain.dtype] = plain.detach(), held.cell
 
     def free_memory(self) -> None:
         self._wide.clear()
