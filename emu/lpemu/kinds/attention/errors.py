@@ -259,7 +259,7 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     p = w * p_per_weight
     # What equal keys share in one row, they may share in all.
     shared = xp.sqrt(xp.clip(together / count - 4 * gain_variance, 0, None))
-    if np.ndim(problem.v_descale) == 3:
+    if problem.v_descale is not None and problem.v_descale.ndim == 3:
         # A kernel may fold each key's descale into P. The largest p then errs alike in every row that has that key.
         significands = _finite(band.v_descale / xp.exp2(xp.floor(xp.log2(band.v_descale)))).T
         folded = _finite(rounded(significands, format) / significands - 1)
