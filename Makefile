@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/lpemu demo
 
 test: .venv/installed-dev
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs -m "not slow"
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -rs -m "not slow"
 
 test-slow: peers
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
@@ -58,7 +58,7 @@ exhaustive: .venv/installed
 	touch $@
 
 .venv/installed-peers: .venv/installed-dev
-	$(BIN)/pip install -q -e '.[notebooks]' torch==2.13.0 triton==3.9.0 torchao ninja setuptools
+	$(BIN)/pip install -q --no-compile -e '.[notebooks]' torch==2.13.0 triton==3.9.0 torchao ninja setuptools
 	$(BIN)/pip install -q --no-deps mmasim mmaemu
 	$(BIN)/python -m benchmarks.packages
 	touch $@

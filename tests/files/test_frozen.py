@@ -60,6 +60,7 @@ def test_cks_matrix_keeps_its_digests(capsys):
     assert len({line.split()[0] for line in lines}) == 119
 
 
+@pytest.mark.slow
 def test_cks_matrix_catches_the_defects_that_ck_had():
     cases = {case.name: case for case in Suite("ck-matrix")}
     for name, faults in {

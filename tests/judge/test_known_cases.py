@@ -25,7 +25,8 @@ def in_bf16(tensors, **options):
     return lp.Attention(*tensors, **options), tensors
 
 
-@pytest.mark.parametrize("recipe", [None, pytest.param("ck-gfx1250", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@BOTH
 def test_long_fp8_decode_rejects_a_gain_and_names_hoppers_accumulator(recipe):
     problem, tensors = in_fp8(inputs("positive", 1, 16384, 128))
     assert lp.check(problem, flash(*tensors), recipe).ok

@@ -30,7 +30,10 @@ def fuzzer_with(kernel_type, fault, folder):
     return Fuzzer(kernel, **kernel.comparison(), failures=folder), kernel.limits().problems()
 
 
-@pytest.mark.parametrize("fault", PLANTED["attention"])
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x not in ON_MORE_SEEDS)) for x in PLANTED["attention"]],
+)
 def test_an_attention_fault_is_found_shrunk_and_named(fault, tmp_path):
     fuzzer, problems = fuzzer_with(AttentionKernel, fault, tmp_path)
     failure = fuzzer.run(problems, 30).failure

@@ -178,17 +178,21 @@ def test_a_budget_ranks_the_steps_by_what_rounding_there_costs(normal):
 @pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.bfloat16).min])
 @pytest.mark.parametrize(("dtype", "axis"), [(torch.bfloat16, 1), (torch.float32, 1), (torch.bfloat16, 0)])
 def test_a_row_that_is_masked_throughout_passes_only_as_a_careful_kernel_gives_it(fill, dtype, axis, normal):
-    def reference(x, mask, dtype=dtype):
+    def reference(x, mask):
         return (x.to(dtype) + mask).softmax(axis).bfloat16()
+
+    def kernel(wide):
+        # On several threads, torch's bf16 softmax along axis 0 rounds its exponentials too.
+        return (x.to(wide) + mask).softmax(axis, torch.promote_types(wide, torch.float32)).bfloat16()
 
     x, mask = normal(32, 32), torch.zeros(32, 32, dtype=torch.bfloat16)
     mask.movedim(axis, 1)[12:] = fill
     op = lp.Op(reference, x, mask)
     for wide in (dtype, torch.float32, torch.float64):
-        accuracy = lp.assert_ok(op, reference(x, mask, wide)).accuracy
+        accuracy = lp.assert_ok(op, kernel(wide)).accuracy
         assert accuracy.row_caught < 0.05 and accuracy.error < 0.01
     for wrong in (0, -1, 1e30):
-        out = reference(x, mask)
+        out = kernel(dtype)
         out.movedim(axis, 1)[20] = wrong
         assert not lp.check(op, out).ok
 

@@ -47,7 +47,7 @@ def by_groups(torch, x, extents, quotient):
     return quotient(x.float(), *spread).clamp(-448, 448).to(torch.float8_e4m3fn), scales
 
 
-@pytest.mark.parametrize("given", ["float32", "bfloat16"])
+@pytest.mark.parametrize("given", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])
 @pytest.mark.parametrize("format", ["e4m3fn", "e5m2", "e2m3", "e3m2", "e2m1"])
 def test_torchaos_mx_passes_under_its_own_rule_alone(torch, x, format, given):
     x = x.to(getattr(torch, given))
