@@ -1,4 +1,5 @@
 import importlib
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,15 @@ def test_a_missing_mask_names_the_argument_and_the_line(user, torch, arch):
         user.doubled(torch.ones(100), MASKED=False)
     file, line = caught.value.source.rsplit(":", 1)
     assert "tl.load(x + places" in Path(file).read_text().splitlines()[int(line) - 1]
+
+
+def test_a_copy_of_a_kernel_is_named_by_its_own_file(user, torch, tmp_path, monkeypatch):
+    copy = shutil.copy(user.__file__, tmp_path / "copied_kernels.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    for module, file in ((user, user.__file__), (importlib.import_module("copied_kernels"), copy)):
+        with pytest.raises(lp.amdgpu.OutOfBounds) as caught, lp.amdgpu.triton("gfx950"):
+            module.doubled(torch.ones(100), MASKED=False)
+        assert caught.value.source.startswith(f"{file}:")
 
 
 def test_an_offset_that_overflows_in_8_gib(user, torch):

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -222,6 +223,19 @@ def _one_configuration(config: int | Mapping[str, Any] | Chooser) -> Iterator[No
 
 
 @contextlib.contextmanager
+def _cached_by_file() -> Iterator[None]:
+    """Triton's cache ignores where a kernel's file lies, so errors would name the file of an earlier copy."""
+    from triton.compiler import ASTSource
+
+    original = ASTSource.hash
+    ASTSource.hash = lambda source: sha256(f"{original(source)}{source.fn.file_name!r}".encode()).hexdigest()
+    try:
+        yield
+    finally:
+        ASTSource.hash = original
+
+
+@contextlib.contextmanager
 def triton(
     arch: str,
     *,
@@ -254,7 +268,7 @@ def triton(
     earlier = driver._active
     driver.set_active(ours)
     try:
-        with _one_configuration(config):
+        with _one_configuration(config), _cached_by_file():
             yield ours.launches
     finally:
         driver.set_active(earlier)
