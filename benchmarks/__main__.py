@@ -3,7 +3,17 @@
 import importlib
 import sys
 
-MODULES = ("conversions", "matmul", "attention", "rope", "host_backend", "amdgpu", "suites", "startup")
+MODULES = (
+    "conversions",
+    "matmul",
+    "attention",
+    "production",
+    "rope",
+    "host_backend",
+    "amdgpu",
+    "suites",
+    "startup",
+)
 
 print("| Work | Measured | Target | | Times |\n|---|---|---|---|---|")
 for name in sys.argv[1:] or MODULES:

@@ -27,7 +27,7 @@ from benchmarks.verdicts.cases import (
 from benchmarks.verdicts.kernels import ON_CPU, ON_GPU
 from benchmarks.verdicts.peer_rules import RULES, accepting
 from lpemu.formats.devices import Device
-from lpemu.judge.predictor import careful_variance
+from lpemu.judge.noise import careful_variance
 from lpemu.judge.statistical import Judge
 
 SAMPLE = Path(__file__).resolve().parents[3] / "shared/samples/smollm2-layer12.safetensors"

@@ -10,8 +10,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 import lpemu as lp
 from benchmarks.bugs import development, held_out
+from lpemu.base.terminal_progress import TerminalListener
 from lpemu.cli.main import main
-from lpemu.cli.terminal import TerminalListener
 from lpemu.core.focus import focused
 
 BUGS = {bug.name: bug for bug in (*development.BUGS, *held_out.BUGS)}
@@ -245,8 +245,8 @@ def test_a_suites_failures_are_grouped_by_cause(tmp_path, capsys):
 
 
 def test_a_silence_is_filled(monkeypatch, capsys):
-    monkeypatch.setattr("lpemu.cli.terminal._QUIET_SECONDS", 0.01)
-    monkeypatch.setattr("lpemu.cli.terminal._SECONDS_BETWEEN_LOG_LINES", 0)
+    monkeypatch.setattr("lpemu.base.terminal_progress._QUIET_SECONDS", 0.01)
+    monkeypatch.setattr("lpemu.base.terminal_progress._SECONDS_BETWEEN_LOG_LINES", 0)
     with TerminalListener() as listener:
         listener.keep_talking("looking for the cause")
         heard = (time.sleep(0.05) or capsys.readouterr().err for _ in range(600))

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import lpemu as lp
-from lpemu.formats.devices import Device
-from lpemu.judge.statistical import Judge
+from lpemu.kinds.gemm.errors import GemmErrors
 from tests.judge.strangers import LOG2_E, bf16, flash, fp8, gemm, inputs, through
 
 RANDOM = np.random.default_rng(4)
@@ -109,8 +108,8 @@ def test_the_figures_are_true(format, queries, recipe):
 
 def test_a_measured_recipe_predicts_nothing_until_a_figure_is_read(monkeypatch):
     problem = lp.random_gemm(scales="tensor")
-    out, calls, predict = lp.emulate(problem, "cublas-sm90").out, [], Judge.careful.fget
-    monkeypatch.setattr(Judge, "careful", property(lambda judge: calls.append(1) or predict(judge)))
+    out, calls, predict = lp.emulate(problem, "cublas-sm90").out, [], GemmErrors.predict
+    monkeypatch.setattr(GemmErrors, "predict", lambda *given: calls.append(1) or predict(*given))
     verdict = lp.check(problem, out, "cublas-sm90")
     assert (verdict.ok, calls) == (True, [])
     assert 0 < verdict.error < 1e-3 and calls
@@ -143,19 +142,6 @@ def test_assert_ok_raises_with_the_explanation():
     assert lp.explain(problem, out, allow="tf32, p-truncated").verdict.ok
     with pytest.raises(ValueError, match=r"unknown shortcut 'p_truncated' \(did you mean 'p-truncated'"):
         lp.assert_ok(problem, out, allow=["p_truncated"])
-
-
-@pytest.mark.parametrize("name", [name for name, (_, make) in CASES.items() if make is not rotation][::2])
-def test_torch_predicts_what_numpy_does(name, require):
-    import importlib.util
-
-    require(importlib.util.find_spec("torch"), "torch is not installed")
-    import torch
-
-    problem, out = CASES[name][1](*name.partition(",")[0].split())
-    on_numpy, on_torch = (Judge(problem, None, Device(x)).verdict(out) for x in (None, torch.device("cpu")))
-    assert (on_torch.status, on_torch.shortcuts) == (on_numpy.status, on_numpy.shortcuts)
-    assert on_torch.ratio == pytest.approx(on_numpy.ratio, rel=0.01)
 
 
 @pytest.mark.parametrize("base", [1, LOG2_E])

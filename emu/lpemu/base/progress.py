@@ -1,8 +1,11 @@
-"""How long work tells whoever listens what it is doing. Nobody listens by default."""
+"""How long work tells whoever listens what it is doing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Listener:
@@ -31,6 +34,10 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
+def is_heard() -> bool:
+    return _listener.get() is not _SILENT
+
+
 def note(message: str) -> None:
     _listener.get().note(message)
 
@@ -41,3 +48,10 @@ def keep_talking(activity: str) -> None:
 
 def advance(task: str, done: int, total: int) -> None:
     _listener.get().advance(task, done, total)
+
+
+def counted(task: str, steps: Sequence[T]) -> Iterator[T]:
+    for done, step in enumerate(steps):
+        advance(task, done, len(steps))
+        yield step
+    advance(task, len(steps), len(steps))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from lpemu.base import progress
 from lpemu.cli import options as shared
 from lpemu.cli.options import as_json, further_outputs, say, write_file
 from lpemu.cli.terminal import EXIT_CODES, SUITE_EXIT_CODES
@@ -27,6 +28,9 @@ def check(
     no_recipe: shared.NoRecipe = False,
     allow: shared.Allow = None,
     criteria: Annotated[str, typer.Option(help="derived, or CK's own: ck or ck-legacy.")] = "derived",
+    rows: Annotated[
+        int | None, typer.Option(min=1, help="Judge only a sample of this many rows of each head or matrix.")
+    ] = None,
     json: shared.Json = False,
     report: shared.Report = None,
     tensor: shared.Tensor = None,
@@ -44,14 +48,18 @@ def check(
     scheduler: shared.Scheduler = None,
 ) -> int:
     """Judge a kernel's output against a golden file, or a folder of outputs against a suite."""
-    options = CheckOptions(tensor, format, pitch, big_endian, exact, not no_recipe, criteria, allow or ())
+    options = CheckOptions(
+        tensor, format, pitch, big_endian, exact, not no_recipe, criteria, allow or (), rows
+    )
     others = further_outputs(further, lse=lse)
     for destination in (report, junit, json_file):
         check_destination(destination, golden, golden / "manifest.json", output, *others.values())
     if shared.is_suite(golden):
         from lpemu.suites.check import check_suite
 
-        shared.refuse_unless("one golden file", lse=lse, report=report, **{"with": further or None})
+        shared.refuse_unless(
+            "one golden file", lse=lse, report=report, rows=rows, **{"with": further or None}
+        )
         summary = check_suite(
             golden, output, options, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing
         )
@@ -62,6 +70,7 @@ def check(
         shared.refuse_unless(
             "a suite", junit=junit, jobs=jobs, scheduler=scheduler, allow_missing=allow_missing or None
         )
+        progress.keep_talking("judging the output")
         case = load(golden)
         given = read_submission(case, output, others, options)
         verdict, remarks = judge_submission(case, given, options)

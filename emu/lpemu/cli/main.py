@@ -11,7 +11,8 @@ from typing import Any
 from lpemu import __version__
 from lpemu.base import progress
 from lpemu.base.checks import is_refusal, unknown
-from lpemu.cli.terminal import BAD_INPUT, INTERNAL_ERROR, TerminalListener, printable
+from lpemu.base.terminal_progress import TerminalListener
+from lpemu.cli.terminal import BAD_INPUT, INTERNAL_ERROR, printable
 from lpemu.core.registry import KINDS, every_kind, get_kind
 
 COMMANDS = {
@@ -94,6 +95,8 @@ def main(arguments: list[str] | None = None) -> int:
             stream.reconfigure(errors="replace")
     try:
         with TerminalListener() as listener, progress.listening(listener):
+            if sys.stderr.isatty():
+                listener.keep_talking("working")
             status = _run(sys.argv[1:] if arguments is None else arguments)
             sys.stdout.flush()
             return status

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from lpemu.base.terminal_progress import shown
 from lpemu.core.problem import Problem
 from lpemu.core.recipes import RecipeLike, recipe_for
 from lpemu.core.registry import kind_of
@@ -12,6 +13,7 @@ from lpemu.formats.convert import cast
 from lpemu.native.float_mode import ieee_mode
 
 
+@shown("computing the truth")
 @ieee_mode
 def truth(problem: Problem) -> Result:
     """The float64 answer for the problem's exact inputs. Its last bits depend on the CPU's BLAS.
@@ -21,6 +23,7 @@ def truth(problem: Problem) -> Result:
     return kind_of(problem).truth(problem)
 
 
+@shown("emulating")
 @ieee_mode
 def emulate(problem: Problem, recipe: RecipeLike | None = None) -> Result:
     """The bits that a kernel following `recipe` gives. `result.evidence` says what backs them.

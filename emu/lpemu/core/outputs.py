@@ -56,6 +56,11 @@ def output_array(given: Any, what: str) -> Array:
 
 def output_values(given: Any, what: str, output: Output) -> Array:
     """float32 values, from an array of the format itself, of its codes, packed or not, or of a wider float type."""
+    return to_float32(held_output(given, what, output))
+
+
+def held_output(given: Any, what: str, output: Output) -> Array:
+    """The same, but an array of the format itself stays as it is."""
     array, shape, format = output_array(given, what), output.shape, output.format
     packed_shape = (*shape[:-1], packed_size(shape[-1], format))
     if format.bits < 8 and array.dtype == np.uint8 and array.shape == packed_shape != shape:
@@ -64,7 +69,7 @@ def output_values(given: Any, what: str, output: Output) -> Array:
         raise ValueError(f"{what} has shape {array.shape}, but the problem's is {shape}")
     array = array.reshape(shape)
     if array.dtype == dtype_of(format):
-        return to_float32(array)
+        return array
     if output.is_whole and array.dtype == np.int32:
         return array.astype(np.float32)
     if array.dtype.kind in "ui" and array.itemsize == format.code_bytes:

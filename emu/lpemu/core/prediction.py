@@ -5,11 +5,14 @@ It numbers the rows through the groups, and asks for predictions of any list of 
 """
 
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from lpemu.core.rounding import KernelRounding
 from lpemu.formats.arrays import Array
+from lpemu.formats.devices import Tensor, library_of, on_host
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,68 +49,88 @@ class Gain(NamedTuple):
     """The part of a row's error that multiplies the whole row. All but the first two are [rows, 1]."""
 
     # What the gain multiplies: the true row, with zeros for Inf and NaN.
-    row: Array
+    row: Tensor
     # Its product with a row's error is the gain. Its product with the row itself is 1, or 0 for a row of zeros.
-    direction: Array
-    sigma: Array
+    direction: Tensor
+    sigma: Tensor
     # What chance can do, and what a careful kernel may add in every row.
-    limit: Array
-    drift: Array
+    limit: Tensor
+    drift: Tensor
     # The gain of one careful kernel. What it shares among rows, another may too.
-    sample: Array | float = 0.0
+    sample: Tensor = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
     """Before its last rounding, a kernel's output is centre + gain·row + noise + drift.
 
-    Arrays are float64 [rows, columns], unless a comment says otherwise.
+    Tensors are float64 [rows, columns] on one device, unless a comment says otherwise or they hold one number.
     """
 
-    centre: Array
+    centre: Tensor
     # The noise's. Inf allows anything.
-    variance: Array
+    variance: Tensor
     # A bound on the errors that may have one sign throughout.
-    drift: Array
+    drift: Tensor
     gain: Gain
     # The variance of the whole error, as the textbook formula has it. Ratios refer to this.
-    expected: Array
+    expected: Tensor
     # [rows, any]. Rows whose errors are alike have alike prints, and unrelated rows unrelated ones.
-    prints: Array
+    prints: Tensor
     # [rows, 1]. The noise's usual variance is this share of `variance`: less than 1 where only rare flips of a
     # rounding reach the whole.
-    share: Array | float = 1.0
+    share: Tensor = 1.0
     # [rows, 1]. The share of `variance` that comes from roundings which an emulation repeats.
-    roundings: Array | float = 0.0
+    roundings: Tensor = 0.0
     # Whether the centre has those roundings already.
     replayed: bool = False
     # Whether a rare row may have all of `variance`, whatever the share.
     unsteady: bool = False
     # Errors that the kernel may have too, with either sign, and whose elements move together.
-    patterns: tuple[Array, ...] = ()
+    patterns: tuple[Tensor, ...] = ()
     # Takes some rows' places and a vector for each; gives the variance of the noise's product with that vector.
-    # None says that the columns' noise is independent.
+    # All three lie on the host. None says that the columns' noise is independent.
     variance_along: Callable[[Array, Array], Array] | None = None
     # Where an Inf or NaN that the answer does not depend on may reach the output all the same.
-    tainted: Array | bool = False
+    tainted: Tensor = False
     # The size of the largest products whose codes a replay cannot know.
-    unknown_products: Array | float = 0.0
+    unknown_products: Tensor = 0.0
     rounding: KernelRounding = "nearest_even"
     # [rows, 1]. A second output that sums each row up: the logarithm of what divides the row. How far float32 may
     # move it, and how much further a sum of rounded weights may.
-    summary: Array | None = None
-    summary_limit: Array | None = None
-    summary_rounding: Array | float = 0.0
+    summary: Tensor | None = None
+    summary_limit: Tensor | None = None
+    summary_rounding: Tensor = 0.0
+
+    def rows(self, at: slice) -> "Prediction":
+        along = self.variance_along
+        part = self._with_each(lambda tensor: tensor[at])
+        return replace(part, variance_along=along and (lambda places, unit: along(places + at.start, unit)))
+
+    def on_host(self) -> "Prediction":
+        return self if library_of(self.centre) is np else self._with_each(on_host)
+
+    def _with_each(self, change: Callable[[Tensor], Tensor]) -> "Prediction":
+        def changed(field: Any) -> Any:
+            if isinstance(field, tuple):
+                return getattr(field, "_make", tuple)(map(changed, field))
+            return change(field) if getattr(field, "ndim", 0) else field
+
+        return Prediction(**{name: changed(field) for name, field in vars(self).items()})
 
 
 class Errors(Protocol):
     """A kind's account of one problem's errors."""
 
+    @property
+    def values_at_once(self) -> int:
+        """How much of a large output to predict in one call."""
+
     def predict(self, forms: Sequence[Form], rows: Array) -> Prediction:
         """For a kernel that is careful but for these exact forms."""
 
     def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, Array | None]:
-        """The centre and the summary alone, for any forms."""
+        """The centre and the summary alone, for any forms, on the host."""
 
     def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
         """The forms worth trying on a kernel that gave these values in these rows. Only those `among` count."""

@@ -101,6 +101,8 @@ class Verdict:
     reason: str = ""
     # Whether it fails its recipe, though it would pass without one.
     departs: bool = False
+    # Where only some rows were judged: how many, and of how many. All else then speaks of those rows.
+    sample: tuple[int, int] | None = None
     # Where the bits decide, the figures cost more than the check. So they are computed when first read.
     measure: Callable[[], Accuracy] | None = dataclasses.field(default=None, compare=False)
 
@@ -144,6 +146,10 @@ class Verdict:
         else:
             how = "same bits as the emulation" if self.exact else f"uses {self.margin:.0%} of its limits"
             headline = f"PASS: {how}" + (f", with {' and '.join(self.shortcuts)}" if self.shortcuts else "")
+        if self.sample is not None:
+            headline += (
+                f" (a sample of {self.sample[0]:,} of {self.sample[1]:,} rows; the others were not looked at)"
+            )
         lines = [headline, f"  problem   {self.problem}", f"  against   {self.against}"]
         if self.evidence is not None:
             lines.append(f"  evidence  {EVIDENCE_NOTES[self.evidence]}")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from lpemu.core.outputs import differing
 from lpemu.core.verdict import Verdict
 from lpemu.files.export import is_expected_output
 from lpemu.files.forms import form_of, named_like
@@ -15,7 +14,7 @@ from lpemu.files.golden import Golden, is_golden
 from lpemu.files.outputs import OUT_NAMES, read_bits, read_output, tensor_names
 from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array, dtype_of
-from lpemu.formats.convert import to_float32
+from lpemu.judge.bits import compared
 from lpemu.judge.check import check
 from lpemu.judge.shortcuts import allowed_shortcuts
 from lpemu.judge.statistical import Judge
@@ -39,6 +38,7 @@ class CheckOptions:
     use_recipe: bool = True
     criteria: str = "derived"
     allow: str | Iterable[str] = ()
+    rows: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "allow", allowed_shortcuts(self.allow))
@@ -147,14 +147,19 @@ def judge_submission(
     """The verdict, and remarks to show with it. Bits are compared with those in the golden file."""
     if options.criteria != "derived" or not options.use_recipe or golden.recipe is None:
         verdict = check(
-            golden.problem, given.outputs, allow=options.allow, exact=options.exact, criteria=options.criteria
+            golden.problem,
+            given.outputs,
+            allow=options.allow,
+            exact=options.exact,
+            criteria=options.criteria,
+            rows=options.rows,
         )
         return verdict, given.remarks(verdict)
-    judge = Judge(golden.problem, golden.recipe)
-    stored = judge.arranged(to_float32(golden.out))
+    judge = Judge(golden.problem, golden.recipe, sample=options.rows)
+    stored = judge.judged(golden.out)
     stale: tuple[str, ...] = ()
-    if differing(stored, judge.golden).any():
-        judge.golden = stored
+    if compared(stored, judge.expected).differing:
+        judge.expected = stored
         stale = (
             "This release gives other bits than the golden file holds; see `lpemu verify`, and write it again.",
         )

@@ -5,9 +5,7 @@ import math
 import numpy as np
 
 from lpemu.core.verdict import Accuracy
-from lpemu.formats.arrays import Array
 from lpemu.judge import constants
-from lpemu.judge.predictor import careful_variance
 from lpemu.judge.statistics import Examination
 
 
@@ -15,25 +13,20 @@ def root_ratio(squares: float, base: float) -> float:
     return math.sqrt(squares / base) if base else math.inf if squares else 0.0
 
 
-def squared_errors(examination: Examination) -> tuple[Array, Array]:
-    """Each element's squared error, and what is predicted for it."""
-    values, prediction = examination.observed.values, examination.prediction
-    counted = examination.judged & np.isfinite(values)
-    careful = careful_variance(prediction, examination.observed.format)
-    return np.where(counted, (values - prediction.centre) ** 2, 0), np.where(counted, careful, 0)
-
-
 def accuracy_of(careful: Examination, deciding: Examination | None) -> Accuracy:
     """`careful` holds the output against the truth. Without `deciding` the bits decide, and any change fails."""
-    squares, predicted = (float(x.sum()) for x in squared_errors(careful))
-    size, squares = float(np.sum(careful.centre**2)), math.inf if careful.misplaced.any() else squares
+    figures = careful.rows
+    squares, predicted, size = (
+        float(figures[x].sum()) for x in ("squared_error", "careful", "squared_centre")
+    )
+    squares = math.inf if figures["broken"].any() else squares
     if deciding is None:
-        rows = np.where(careful.direction.any(axis=1), 2 * careful.rounding_gain[:, 0], np.inf)
+        rows = np.where(figures["has_gain"], 2 * figures["rounding_gain"], np.inf)[:, 0]
         heads = np.minimum.reduceat(rows, careful.starts)
     else:
         # An error that looks like a shortcut's may widen the limits this much before it needs the user's leave.
         rows, heads = (x * math.hypot(1, constants.MOST_DOUBT) for x in deciding.telling_gains())
-    live = careful.centre.any(axis=1)
+    live = figures["is_sized"][:, 0]
     rows, heads = np.sort(rows[live]), heads[np.logical_or.reduceat(live, careful.starts)]
     return Accuracy(
         error=root_ratio(squares, size),

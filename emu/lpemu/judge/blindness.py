@@ -4,15 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lpemu.core.prediction import Prediction
 from lpemu.core.rounding import KernelRounding, round_output
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import to_float32
+from lpemu.formats.devices import Device, on_host, pieces
 from lpemu.formats.record import Format
 from lpemu.judge import constants
+from lpemu.judge.account import Account
+from lpemu.judge.examiner import Examiner
 from lpemu.judge.layout import Layout
-from lpemu.judge.noise import finite, row_sums
-from lpemu.judge.statistics import Examination, Observed
+from lpemu.judge.statistics import Examination
 
 # Takes a factor, and says for each part whether the right output times that factor would pass.
 Passing = Callable[[float], Array]
@@ -24,30 +25,41 @@ def _scaled(centre: Array, factor: float, format: Format, rounding: KernelRoundi
 
 
 def passing_bits(layout: Layout, unrounded: Array, format: Format, rounding: KernelRounding) -> Passing:
-    right = _scaled(unrounded, 1, format, rounding)
-    return lambda factor: (
-        ~layout.any_by_part((_scaled(unrounded, factor, format, rounding) != right) & np.isfinite(right))
-    )
-
-
-def passing_tests(layout: Layout, deciding: Examination, careful: Prediction) -> Passing:
-    """A shortcut that the user allows may well cost a tenth, but it must not let zeros through."""
-    format = deciding.observed.format
-    is_whole = np.abs(row_sums(deciding.direction, deciding.centre - deciding.row)) < constants.BLIND_GAIN
-    is_sighted = is_whole.all() and (deciding.telling_gains()[1] < constants.BLIND_GAIN).all()
-
     def passing(factor: float) -> Array:
-        if is_sighted:
-            return np.zeros(len(layout.starts), bool)
-        prediction = deciding.prediction if factor == 0 else careful
-        wrong = _scaled(prediction.centre, factor, format, prediction.rounding).astype(np.float64)
-        tests = Examination(Observed(wrong, None, format, layout.parts), prediction)
-        return ~layout.any_by_part(tests.used_by_parts_alone[:, None] > 1)
+        parts = np.ones(len(layout.starts), bool)
+        # One row of a part nearly always shows the change.
+        for places in (layout.starts, np.arange(len(layout.rows))):
+            places = places[parts[layout.parts[places]]]
+            for at in pieces(len(places), unrounded.shape[1], Device().piece()):
+                right, wrong = (
+                    _scaled(unrounded[layout.rows[places[at]]], x, format, rounding) for x in (1, factor)
+                )
+                parts[layout.parts[places[at]][((wrong != right) & np.isfinite(right)).any(axis=1)]] = False
+        return parts
 
     return passing
 
 
-def blindness(layout: Layout, passing: Passing, truth: Callable[[], Array], format: Format) -> str:
+def passing_tests(examiner: Examiner, deciding: Account) -> Passing:
+    """A shortcut that the user allows may well cost a tenth, but it must not let zeros through."""
+    tests, format = deciding.examination, examiner.observed.format
+    is_whole = np.abs(tests.rows["centre_gain"]) < constants.BLIND_GAIN
+    is_sighted = is_whole.all() and (tests.telling_gains()[1] < constants.BLIND_GAIN).all()
+
+    def passing(factor: float) -> Array:
+        if is_sighted:
+            return np.zeros(len(tests.starts), bool)
+        wrong = examiner.of_another(
+            lambda prediction: _scaled(on_host(prediction.centre), factor, format, prediction.rounding),
+            deciding.taken if factor == 0 else (),
+            deciding.trusted,
+        )
+        return ~np.logical_or.reduceat(wrong.used_by_parts_alone > 1, tests.starts)
+
+    return passing
+
+
+def blindness(layout: Layout, passing: Passing, careful: Callable[[], Examination], format: Format) -> str:
     """Which part could be zeros, negated or a little off and still pass, and why. Empty if none could."""
     off = constants.BLIND_GAIN
     factors = {"zeros": 0, "negated": -1, f"{off:.0%} too large": 1 + off, f"{off:.0%} too small": 1 - off}
@@ -55,12 +67,12 @@ def blindness(layout: Layout, passing: Passing, truth: Callable[[], Array], form
     if not blind:
         return ""
     # A part whose truth is exactly zero is judged by being zero.
-    is_live = layout.any_by_part(truth() != 0)
+    is_live = layout.any_by_part(careful().rows["is_live"])
     if not is_live.any():
         return "the right output is all zeros, so a kernel that does nothing would pass"
     for name, parts in blind.items():
         if len(found := np.flatnonzero(parts & is_live)):
-            largest = np.abs(finite(truth()[layout.parts == found[0]])).max()
+            largest = careful().rows["largest"][layout.parts == found[0]].max()
             cause = (
                 "are not finite"
                 if not largest

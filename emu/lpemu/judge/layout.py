@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lpemu.core.focus import Sample, sampled_rows
 from lpemu.core.prediction import Grid
 from lpemu.core.verdict import Finding
 from lpemu.formats.arrays import Array
@@ -11,11 +12,17 @@ from lpemu.judge.statistics import Test
 class Layout:
     """A part is one head of one sequence, or one matrix. A place is a position in `rows`."""
 
-    def __init__(self, grid: Grid, out_shape: tuple[int, ...]) -> None:
+    def __init__(self, grid: Grid, out_shape: tuple[int, ...], sample: Sample | None = None) -> None:
         self.grid, self.shape = grid, grid.arrange(np.broadcast_to(0, out_shape)).shape
         self.sequences = np.zeros(self.shape[:2], int) if grid.sequences is None else grid.sequences
+        is_judged = self.sequences >= 0
+        self.real_rows, self.wanted = int(is_judged.sum()), None
+        if sample is not None:
+            # A flag for each row of a group.
+            self.wanted = sampled_rows(sample, np.asarray(is_judged.any(axis=0)))
+            is_judged &= self.wanted
         # Counted through the groups, without padding.
-        self.rows = np.flatnonzero(self.sequences >= 0)
+        self.rows = np.flatnonzero(is_judged)
         owners = self.rows // self.shape[1] * (self.sequences.max() + 1) + self.sequences.ravel()[self.rows]
         is_first = np.diff(owners, prepend=-1) > 0
         self.starts, self.parts = np.flatnonzero(is_first), np.cumsum(is_first) - 1
@@ -51,5 +58,7 @@ class Layout:
         group, row = self.group_and_row(worst)
         names = {"row": f"row {row} of {self.grid.group_name(group)}", "part": self.part_name(worst)}
         if sequence := self._sequence_name(worst):
-            names["row"] += f" (position {worst - self.starts[self.parts[worst]]}{sequence})"
+            names["row"] += (
+                f" (position {np.count_nonzero(self.sequences[group, :row] == self.sequences[group, row])}{sequence})"
+            )
         return Finding(name, float(test.used[worst]), test.detail(worst).format(**names), basis)

@@ -6,8 +6,8 @@ import numpy as np
 
 from lpemu.core.prediction import Prediction
 from lpemu.formats.arrays import Array
+from lpemu.judge.elements import Observed, sources
 from lpemu.judge.noise import finite, row_sums, sigmas
-from lpemu.judge.statistics import Observed, sources
 
 
 def misfit(observed: Observed, prediction: Prediction) -> Array:

@@ -1,13 +1,20 @@
 """Small pieces of statistics that predictions and tests share."""
 
+import functools
 import math
+import operator
 from statistics import NormalDist
+from typing import TypeVar
 
 import numpy as np
 
-from lpemu.core.prediction import Gain
+from lpemu.core.prediction import Gain, Prediction
 from lpemu.formats.arrays import Array
+from lpemu.formats.devices import Device, Tensor, all_finite, library_of, on_host, step
+from lpemu.formats.record import Format
 from lpemu.judge import constants
+
+T = TypeVar("T", bound=Tensor)
 
 
 def sigmas(count: int) -> float:
@@ -24,26 +31,42 @@ def flip_share(nudge: Array, rounding: Array) -> Array:
     return share
 
 
-def finite(values: Array) -> Array:
-    return values if np.isfinite(values).all() else np.where(np.isfinite(values), values, 0)
+def finite(values: T) -> T:
+    xp = library_of(values)
+    is_finite = xp.isfinite(values)
+    kept: T = values if is_finite.all() else xp.where(is_finite, values, 0)
+    return kept
 
 
-def row_sums(*factors: Array) -> Array:
+def row_sums(*factors: Tensor) -> Tensor:
     """Σ over each row of the factors' product, as [rows, 1]."""
-    sums: Array = np.einsum(f"{','.join(['rc'] * len(factors))}->r", *factors)[:, None]
-    return sums
+    if library_of(factors[0]) is np:
+        return np.einsum(f"{','.join(['rc'] * len(factors))}->r", *factors)[:, None]
+    return functools.reduce(operator.mul, factors).sum(axis=1, keepdims=True)
 
 
-def independent_gain(centre: Array, variance: Array, alike: float, count: int) -> Gain:
+def careful_variance(prediction: Prediction, format: Format) -> Tensor:
+    """The mean square of a kernel's whole error, its output's rounding, underflow and clamping included."""
+    xp, size = library_of(prediction.centre), abs(prediction.centre)
+    rounding = xp.minimum(step(size, format) * math.sqrt(1 / 12), size) ** 2
+    if format.bits <= 8:
+        rounding += xp.clip(size - format.max, 0, None) ** 2
+    return prediction.expected + rounding + (prediction.drift + prediction.gain.drift * size) ** 2 * (1 / 3)
+
+
+def independent_gain(centre: Tensor, variance: Tensor, alike: float, count: int) -> Gain:
     """The gain of `count` rows whose noise is independent, but for sets of `alike` columns."""
-    values = np.where(np.isfinite(centre + variance), centre, 0)
+    xp = library_of(centre)
+    values = centre if all_finite(centre, variance) else xp.where(xp.isfinite(centre + variance), centre, 0)
     direction = finite(values / row_sums(values, values))
-    sigma = np.sqrt(alike * row_sums(direction, direction, finite(variance)))
+    sigma = xp.sqrt(alike * row_sums(direction, direction, finite(variance)))
     return Gain(values, direction, sigma, constants.WORST_BINADE * sigmas(count) * sigma, 0 * sigma)
 
 
-def prints_of(rows: Array) -> Array:
+def prints_of(rows: Tensor, width: int = 32) -> Array:
     """Numbers that are the same for equal rows, and unrelated otherwise."""
-    mixed = finite(rows) @ np.sin(np.arange(1, rows.shape[1] + 1) ** 2)
-    prints: Array = np.sin(np.frexp(mixed.astype(np.float32))[0][:, None] * np.arange(1, 33) * 1e4 * math.e)
+    mixed = on_host(finite(rows) @ Device.holding(rows).put(np.sin(np.arange(1, rows.shape[1] + 1) ** 2)))
+    prints: Array = np.sin(
+        np.frexp(mixed.astype(np.float32))[0][:, None] * np.arange(1, width + 1) * 1e4 * math.e
+    )
     return prints

@@ -9,15 +9,14 @@ import numpy as np
 
 from lpemu.core.prediction import Errors, Form, Prediction, Statement
 from lpemu.formats.arrays import Array
-from lpemu.formats.devices import step
 from lpemu.formats.record import Format
 from lpemu.judge import constants
 from lpemu.judge.anchor import Anchor
-from lpemu.judge.noise import finite, flip_share, row_sums, sigmas
+from lpemu.judge.noise import careful_variance, finite, flip_share, row_sums, sigmas
 from lpemu.judge.shortcuts import SHORTCUTS
 
 OUTPUT_TRUNCATED = Form("output-truncated")
-_REPLAYED_VALUES_KEPT = 1 << 22
+_VALUES_KEPT, _REPLAYED_VALUES_KEPT = 1 << 18, 1 << 21
 
 
 class Taken(NamedTuple):
@@ -36,35 +35,55 @@ class Predictor:
     """Predictions for a kernel with any shortcuts: round the truth, or with an `anchor` round an emulation."""
 
     def __init__(
-        self, errors: Errors, format: Format, anchor: Anchor | None = None, statement: Statement | None = None
+        self,
+        errors: Errors,
+        format: Format,
+        rows: Array,
+        anchor: Anchor | None = None,
+        statement: Statement | None = None,
     ) -> None:
-        self.errors, self.format, self.anchor = errors, format, anchor
+        """`rows` are those that are judged. A place is a position among them."""
+        self.errors, self.format, self.rows, self.anchor = errors, format, rows, anchor
         self.statement = statement or Statement("nearest_even")
         self._replays: dict[tuple[tuple[Form, ...], bytes], tuple[Array, Array | None]] = {}
         self._exact: dict[tuple[tuple[Form, ...], bytes], Prediction] = {}
+        self._whole: Prediction | None = None
+
+    @property
+    def whole(self) -> Prediction:
+        """For a kernel with no shortcut, of every row, on the host. It is kept, however large it is."""
+        self._whole = self._whole or self._with_exact((), self.rows).on_host()
+        return self._whole
 
     def __call__(
-        self, taken: Sequence[Taken], rows: Array, trusted: Container[str] = SHORTCUTS
+        self, taken: Sequence[Taken], places: Array | slice, trusted: Container[str] = SHORTCUTS
     ) -> Prediction:
         """What a replay leaves open is allowed in full only for the `trusted` shortcuts."""
-        exact = exact_forms(taken)
-        prediction = self._with_exact(exact, rows)
+        exact, rows = exact_forms(taken), self.rows[places]
+        if not exact and isinstance(places, slice) and self._whole:
+            prediction = self._whole.rows(places)
+        else:
+            prediction = self._with_exact(exact, rows)
         for one in taken:
             if not one.form.exact:
-                shifts = self.shifts(exact, one.form, rows)
-                prediction = self.shifted(prediction, one, *shifts, one.form.shortcut in trusted)
+                shifts = self.shifts(exact, one.form, places)
+                prediction = self.shifted(prediction.on_host(), one, *shifts, one.form.shortcut in trusted)
         if any(one.form == OUTPUT_TRUNCATED for one in taken):
             return dataclasses.replace(prediction, rounding="toward_zero")
         return prediction
 
     def _with_exact(self, forms: tuple[Form, ...], rows: Array) -> Prediction:
         key = forms, rows.tobytes()
-        if key not in self._exact:
-            prediction = self.errors.predict((*self.statement.forms, *forms), rows)
+        if key in self._exact:
+            return self._exact[key]
+        prediction = self.errors.predict((*self.statement.forms, *forms), rows)
+        prediction = self.anchor(prediction.on_host(), forms, rows) if self.anchor else prediction
+        if math.prod(prediction.centre.shape) <= _VALUES_KEPT:
             # Few are asked for again: the careful kernel's for the whole output, and the latest.
-            self._exact = dict([*self._exact.items()][:1] + [*self._exact.items()][1:][-2:])
-            self._exact[key] = self.anchor(prediction, forms, rows) if self.anchor else prediction
-        return self._exact[key]
+            self._exact = dict([*self._exact.items()][:1] + [*self._exact.items()][1:][-2:]) | {
+                key: prediction
+            }
+        return prediction
 
     def _replay(self, forms: tuple[Form, ...], rows: Array) -> tuple[Array, Array | None]:
         key = forms, rows.tobytes()
@@ -76,10 +95,13 @@ class Predictor:
         self._replays[key] = replay
         return replay
 
-    def shifts(self, exact: tuple[Form, ...], form: Form, rows: Array) -> tuple[Array, Array | None]:
+    def shifts(
+        self, exact: tuple[Form, ...], form: Form, places: Array | slice
+    ) -> tuple[Array, Array | None]:
         """What a form's replay adds to the output, and to the summary."""
         (out, summary), (new_out, new_summary) = (
-            self._replay((*self.statement.accumulator, *forms), rows) for forms in (exact, (*exact, form))
+            self._replay((*self.statement.accumulator, *forms), self.rows[places])
+            for forms in (exact, (*exact, form))
         )
         return finite(new_out - out), None if summary is None or new_summary is None else finite(
             new_summary - summary
@@ -115,7 +137,7 @@ class Predictor:
         sigma = np.sqrt(
             row_sums(gain.direction, gain.direction, variance) + doubt**2 * pooled * gain.sigma**2
         )
-        chance = constants.WORST_BINADE * sigmas(len(shift))
+        chance = constants.WORST_BINADE * sigmas(len(self.rows))
         summary_size = (
             0.0 if summary_shift is None else np.hypot(summary_shift, math.sqrt(np.mean(summary_shift**2)))
         )
@@ -152,18 +174,6 @@ class Predictor:
             summary=summary,
             summary_limit=summary_limit,
         )
-
-
-def careful_variance(prediction: Prediction, format: Format) -> Array:
-    """The mean square of a kernel's whole error, its output's rounding, underflow and clamping included."""
-    size = np.abs(prediction.centre)
-    rounding = np.minimum(step(size, format) ** 2 / 12, size**2)
-    if format.bits <= 8:
-        rounding += np.maximum(size - format.max, 0) ** 2
-    variance: Array = (
-        prediction.expected + rounding + (prediction.drift + prediction.gain.drift * size) ** 2 / 3
-    )
-    return variance
 
 
 def exact_forms(taken: Sequence[Taken]) -> tuple[Form, ...]:

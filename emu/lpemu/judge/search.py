@@ -10,11 +10,13 @@ import numpy as np
 from lpemu.core.prediction import Form, Prediction
 from lpemu.formats.arrays import Array
 from lpemu.judge import constants
+from lpemu.judge.elements import Elements
+from lpemu.judge.examiner import Examiner
 from lpemu.judge.likelihood import fitted_strength, misfit, rows_agree
-from lpemu.judge.noise import finite, row_sums
-from lpemu.judge.predictor import OUTPUT_TRUNCATED, Predictor, Taken, careful_variance, exact_forms
+from lpemu.judge.noise import careful_variance, finite, row_sums
+from lpemu.judge.predictor import OUTPUT_TRUNCATED, Taken, exact_forms
 from lpemu.judge.shortcuts import SHORTCUTS, TRUNCATIONS
-from lpemu.judge.statistics import Examination, Observed
+from lpemu.judge.statistics import Examination
 
 _COARSE = "coarse-accumulator"
 # These sizes set the cost of the search, not any limit.
@@ -58,9 +60,16 @@ def _sample(examination: Examination) -> Array:
 class _Trial:
     """Forms, tried on a sample of rows on top of those already taken."""
 
-    def __init__(self, predictor: Predictor, taken: list[Taken], seen: Observed, rows: Array) -> None:
-        self.predictor, self.taken, self.seen, self.rows = predictor, taken, seen, rows
-        self.now = predictor(taken, rows)
+    def __init__(self, examiner: Examiner, taken: list[Taken], places: Array) -> None:
+        self.predictor, self.taken, self.places, self.rows = (
+            examiner.predictor,
+            taken,
+            places,
+            examiner.rows[places],
+        )
+        self.seen = seen = examiner.observed.rows(places).widened()
+        self.now = self.predictor(taken, places).on_host()
+        self.beyond_rounding = Elements(seen, self.now, len(places)).beyond_rounding
         self.tests, self.before = Examination(seen, self.now), misfit(seen, self.now)
         self.error, self.careful = (
             finite(seen.values - self.now.centre),
@@ -69,11 +78,11 @@ class _Trial:
         self.gains = functools.cache(self._gains)
 
     def shifts(self, form: Form) -> tuple[Array, Array | None]:
-        return self.predictor.shifts(exact_forms(self.taken), form, self.rows)
+        return self.predictor.shifts(exact_forms(self.taken), form, self.places)
 
     def predicted(self, one: Taken, trusted: bool = True) -> Prediction:
         if one.form.exact:
-            return self.predictor([*self.taken, one], self.rows)
+            return self.predictor([*self.taken, one], self.places).on_host()
         return self.predictor.shifted(self.now, one, *self.shifts(one.form), trusted)
 
     def _gains(self, one: Taken) -> Array:
@@ -87,7 +96,10 @@ class _Trial:
     def _rival(self) -> float:
         """The worth of a plain gain error in each part, which no shortcut may stand in for."""
         tests = self.tests
-        shift = tests.to_rows(tests.by_part(tests.gains)[:, 0] / tests.lengths)[:, None] * self.now.gain.row
+        shift = (
+            tests.to_rows(tests.by_part(tests.rows["gain"])[:, 0] / tests.lengths)[:, None]
+            * self.now.gain.row
+        )
         rival = self.predictor.shifted(
             self.now, Taken(Form("", exact=False), 1, DOUBTS_BESIDE[0]), shift, None
         )
@@ -103,7 +115,7 @@ class _Trial:
     def _could_matter(self, form: Form, share: float) -> bool:
         """A form that moves every row far less than the row errs is not what is left to find."""
         shift, summary_shift = self.shifts(form)
-        sizes, left = (finite(x**2 / self.careful).sum(axis=1) for x in (shift, self.tests.beyond_rounding))
+        sizes, left = (finite(x**2 / self.careful).sum(axis=1) for x in (shift, self.beyond_rounding))
         summary_fails = "summary" in self.tests.tests and self.tests.tests["summary"].used.max() > 1
         moves_summary = summary_fails and summary_shift is not None and summary_shift.any()
         return bool((sizes > share**2 * left).any() or moves_summary or form == OUTPUT_TRUNCATED)
@@ -164,7 +176,7 @@ class _Trial:
                 names = {one.form.shortcut for one in some}
                 if (
                     len(names) == count
-                    and Examination(self.seen, tried := self.predictor(some, self.rows)).ok
+                    and Examination(self.seen, tried := self.predictor(some, self.places).on_host()).ok
                 ):
                     is_likely = (self.before - misfit(self.seen, tried)).sum() > _decisive()
                     if is_likely or self.error.size <= _SAMPLE_ROWS or all(x in allowed for x in names):
@@ -202,17 +214,15 @@ class _Trial:
 
 
 def _exceeds_prediction(examination: Examination) -> bool:
-    prediction = examination.prediction
-    expected = finite(prediction.share * careful_variance(prediction, examination.observed.format))
-    return bool(finite(examination.error**2 / expected).mean() > 1 + 8 / math.sqrt(expected.size))
+    size = examination.count * examination.columns
+    return bool(examination.rows["surprise"].sum() / size > 1 + 8 / math.sqrt(size))
 
 
-def _shows(predictor: Predictor, taken: list[Taken], rung: Taken, observed: Observed, rows: Array) -> bool:
+def _shows(examiner: Examiner, taken: list[Taken], rung: Taken) -> bool:
     """An error that is trusted, or is large enough to show in the whole output, must be seen there or in summaries."""
-    now, (shift, summary_shift) = (
-        predictor(taken, rows),
-        predictor.shifts(exact_forms(taken), rung.form, rows),
-    )
+    predictor, places = examiner.predictor, examiner.enough_of()
+    observed, now = examiner.observed.rows(places).widened(), predictor(taken, places).on_host()
+    shift, summary_shift = predictor.shifts(exact_forms(taken), rung.form, places)
     careful = careful_variance(now, observed.format)
     noise = now.variance if now.replayed else careful
     is_faint = np.median(finite(row_sums(shift, shift) / row_sums(finite(noise)))) < _FAINT**2
@@ -228,45 +238,41 @@ def _shows(predictor: Predictor, taken: list[Taken], rung: Taken, observed: Obse
 
 
 def search(
-    predictor: Predictor, observed: Observed, rows: Array, among: Container[str], allowed: Container[str]
+    examiner: Examiner, among: Container[str], allowed: Container[str]
 ) -> tuple[list[Taken], Examination]:
     """Add the shortcut that fits best, for as long as one is clearly there or the tests fail without it.
 
     If the tests fail all the same, only the shortcuts that are clearly there are kept.
     """
 
-    def examined(taken: list[Taken], places: Array | slice = slice(None)) -> Examination:
-        return Examination(observed.rows(places), predictor(taken, rows[places]))
-
+    predictor, observed = examiner.predictor, examiner.observed
     taken: list[Taken] = []
-    whole = first = examined(taken)
+    whole = first = examiner()
     # A narrow product may overflow here and there, but no shortcut spoils a whole output.
-    if whole.misplaced.mean() > _FAINT or not (among or predictor.statement.unknown):
+    if whole.rows["broken"].mean() > _FAINT * whole.columns or not (among or predictor.statement.unknown):
         return taken, whole
     places, ok, may_be_coarse = _sample(whole), whole.ok, True
     while len(taken) < _MOST_SHORTCUTS and (not ok or _exceeds_prediction(whole)):
-        trial = _Trial(predictor, taken, observed.rows(places), rows[places])
+        trial = _Trial(examiner, taken, places)
         found = trial.best(among)
         is_confirmed = found is not None and found.strength > 0 and trial.worth(found) > _decisive()
         if not (ok or is_confirmed) and may_be_coarse and all(one.form.shortcut != _COARSE for one in taken):
             may_be_coarse = False
             for rung in trial.accumulators(among):
-                if _shows(predictor, taken, rung, observed, rows):
-                    tried = Examination(
-                        observed, predictor([*taken, rung], rows, SHORTCUTS.keys() - {_COARSE})
-                    )
+                if _shows(examiner, taken, rung):
+                    tried = examiner([*taken, rung], SHORTCUTS.keys() - {_COARSE})
                     if tried.ok:
                         return [*taken, rung], tried
         if found is None or (ok and not (found.clear and len(places) >= 2 * _SAMPLE_PARTS)):
             break
         more = [*taken, found]
-        if not ok and not examined(more, places).ok:
+        if not ok and not Examination(observed.rows(places), predictor(more, places)).ok:
             # The whole output would fail too, so it is spared.
             if not (is_confirmed or found.form.exact):
                 break
             taken = more
             continue
-        tried = examined(more)
+        tried = examiner(more)
         if ok and not tried.ok:
             break
         taken, whole, ok = more, tried, tried.ok
@@ -274,9 +280,9 @@ def search(
     if ok:
         return taken, whole
     # Where the sample passes as it is, it can choose nothing.
-    if not (trial := _Trial(predictor, [], observed.rows(places), rows[places])).tests.ok:
+    if not (trial := _Trial(examiner, [], places)).tests.ok:
         for some in trial.combinations(among, allowed):
-            if (tried := examined(some)).ok:
+            if (tried := examiner(some)).ok:
                 return some, tried
     shown = [one for one in taken if one.clear and one.strength]
-    return shown, examined(shown) if shown else first
+    return shown, examiner(shown) if shown else first

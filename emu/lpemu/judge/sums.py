@@ -10,6 +10,7 @@ from lpemu.core.prediction import Form, Statement
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import cast
 from lpemu.formats.devices import Tensor, library_of, rounded, step
+from lpemu.formats.panels import Panels
 from lpemu.formats.record import BF16, FP16, FP32, Format
 from lpemu.judge import constants
 from lpemu.judge.noise import finite
@@ -23,17 +24,17 @@ _CHECKPOINTS = 4
 _SUMS_AT_ONCE = 1 << 22
 
 
-def product_and_running(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def product_and_running(a: Tensor, b: Tensor | Panels) -> tuple[Tensor, Tensor]:
     """a @ b, and the mean size of its running sum, from whichever end makes that larger."""
-    xp, length = library_of(a), -(-len(b) // _CHECKPOINTS)
-    totals = [a[:, :length] @ b[:length]]
-    for first in range(length, len(b), length):
-        totals.append(totals[-1] + a[:, first : first + length] @ b[first : first + length])
-    rising, falling = (
-        sum(map(abs, totals)),
-        sum(abs(totals[-1] - total) for total in totals) + abs(totals[-1]),
-    )
-    return totals[-1], xp.maximum(rising, falling) / len(totals)
+    xp, length, totals = library_of(a), -(-len(b) // _CHECKPOINTS), list[Tensor]()
+    for at in (slice(first, first + length) for first in range(0, len(b), length)):
+        part = b.part(at).after(a[:, at]) if isinstance(b, Panels) else a[:, at] @ b[at]
+        totals.append(totals[-1] + part if totals else part)
+    rising, falling = abs(totals[-1]), abs(totals[-1])
+    for total in totals[:-1]:
+        rising += abs(total)
+        falling += abs(totals[-1] - total)
+    return totals[-1], xp.maximum(rising, falling) * (1 / len(totals))
 
 
 def cut_by_matrix_unit(running: Tensor, squares: Tensor, count: Tensor) -> Tensor:
@@ -43,9 +44,9 @@ def cut_by_matrix_unit(running: Tensor, squares: Tensor, count: Tensor) -> Tenso
     one sign prevails among them.
     """
     xp = library_of(running)
-    size = running + xp.sqrt(squares)
-    prevailing = xp.where(squares > 0, xp.clip(running / xp.sqrt(count * squares), 0, 1), 0)
-    return constants.CUT_PER_PRODUCT * size * (count * (1 / 4 + prevailing) + 8)
+    root = xp.sqrt(squares)
+    prevailing = xp.where(squares > 0, xp.clip(running / (count**0.5 * root), 0, 1), 0)
+    return (running + root) * (count * prevailing + (count / 4 + 8)) * constants.CUT_PER_PRODUCT
 
 
 class Accumulator(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lpemu.base.terminal_progress import shown
 from lpemu.formats.arrays import Array, as_array, dtype_of, format_of
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.codec import Codec, codec_for
@@ -164,6 +165,7 @@ def _broadcast(operand: Operand, batch: tuple[int, ...]) -> Operand:
     return operand._replace(codes=np.broadcast_to(operand.codes, batch + operand.codes.shape[-2:]))
 
 
+@shown("multiplying")
 @ieee_mode
 def matmul(
     a: Any, b: Any, c: Any = None, target: TargetLike = "sm90", accumulator: FormatLike = "fp32"

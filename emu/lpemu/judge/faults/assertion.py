@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from lpemu.core.focus import Sample
 from lpemu.core.problem import Problem
 from lpemu.core.recipes import RecipeLike
 from lpemu.core.verdict import Verdict
@@ -20,14 +21,16 @@ def assert_ok(
     *,
     exact: bool = False,
     criteria: str = "derived",
+    rows: Sample | None = None,
 ) -> Verdict:
     """`check`, which raises AssertionError, with the explanation, unless the status is "pass"."""
     __tracebackhide__ = True
     allowed = allowed_shortcuts(allow)
-    verdict = check(problem, out, recipe, lse, allowed, exact=exact, criteria=criteria)
+    verdict = check(problem, out, recipe, lse, allowed, exact=exact, criteria=criteria, rows=rows)
     if verdict.ok:
         return verdict
-    if verdict.status == "blind":
+    # An explanation reads every row, which is the cost that a sample is there to spare.
+    if verdict.status == "blind" or verdict.sample:
         raise AssertionError(repr(verdict))
     explanation = explain(problem, out, recipe, lse, allowed)
     explanation.verdict = verdict

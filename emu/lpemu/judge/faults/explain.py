@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lpemu.base.terminal_progress import shown
 from lpemu.core.kind import Exact, Followed, Separate
 from lpemu.core.outputs import named_outputs, output_values
 from lpemu.core.problem import Problem
@@ -33,6 +34,7 @@ _LEAST_ROW_SCALE, _PARTIAL_SHARE = 0.05, 0.3
 _MOST_ROWS, _BAND, _BANDS = 4096, 32, 3
 
 
+@shown("looking for the cause")
 @ieee_mode
 def explain(
     problem: Problem,
@@ -65,6 +67,8 @@ def explain(
 class _Inquiry:
     def __init__(self, judge: Judge, outputs: Mapping[str, Any], allow: frozenset[str]) -> None:
         self.judge, self.outputs, self.allow, self.notes = judge, outputs, allow, list[str]()
+        # This makes the judge keep its whole prediction, which the verdict then shares.
+        sound_spread = _sound_spread(judge)
         self.verdict, (self.values, self.summary) = judge.verdict(outputs, allow=allow), judge.read(outputs)
         sizes = _row_rms(judge.golden)
         floor = np.maximum(_LEAST_ROW_SCALE * _row_rms(sizes)[:, None], 2.0**-120)
@@ -87,7 +91,7 @@ class _Inquiry:
             )
         # Output rounding turns any other difference into whole steps.
         rounding = judge.format.epsilon / 2
-        self.sound_noise = math.hypot(_sound_spread(judge), rounding)
+        self.sound_noise = math.hypot(sound_spread, rounding)
         self.shape = error_shape(judge.grid, self.errors, rounding / 4 if judge.recipe else self.sound_noise)
 
     def explanation(self) -> Explanation:

@@ -15,8 +15,7 @@ from lpemu.formats.devices import step
 from lpemu.judge import constants
 from lpemu.judge.faults.explanation import CLEAR_SHARE, Suspect
 from lpemu.judge.faults.places import DESCRIPTIVE, general_leads
-from lpemu.judge.noise import finite
-from lpemu.judge.predictor import careful_variance
+from lpemu.judge.noise import careful_variance, finite
 from lpemu.judge.statistical import Judge
 
 _MOST_SAMPLES, _USUAL_ROWS, _MOST_COLUMNS, _VIEW_BINS = 3, 32, 640, 64

@@ -12,8 +12,7 @@ from lpemu.formats.arrays import Array
 from lpemu.judge.faults.catalogue import faults_for
 from lpemu.judge.faults.explanation import CLEAR_SHARE, Explanation, Suspect
 from lpemu.judge.faults.shape import error_shape, relative_errors
-from lpemu.judge.noise import finite
-from lpemu.judge.predictor import careful_variance
+from lpemu.judge.noise import careful_variance, finite
 from lpemu.judge.separate import joined, judges_for, worst
 
 # A fault that is not clear fits if it removes half and leaves no more than twice a careful
@@ -42,7 +41,7 @@ def explain_separate(
             forms = {f"{name} × {gain:.5g}": left(golden | {name: golden[name] * gain})}
         else:
             forms = {
-                form: left({x: judges[x].arranged(result[x].astype(np.float32)) for x in judges})
+                form: left({x: judges[x].read(result)[0] for x in judges})
                 for form, result in fault.forms(problem, None, correct)
             }
         for form in sorted(forms, key=lambda form: forms[form].sum())[:1]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from lpemu.base import progress
+from lpemu.base.terminal_progress import shown
 from lpemu.core.compute import emulate, truth
 from lpemu.core.outputs import differing, named_outputs, output_values
 from lpemu.core.problem import Problem, main_output
@@ -36,6 +37,7 @@ _CLEAR_GAIN = 0.75
 _MOST_ALTERNATIVES = 24
 
 
+@shown("looking for the recipe")
 @ieee_mode
 def identify(
     problem: Problem,

@@ -6,14 +6,14 @@ A row is o = Σ wⱼ·vⱼ. Each weight errs by δⱼ, from P's rounding and fro
 
 import functools
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lpemu.core.prediction import Form, Gain, Prediction, by_shortcut
 from lpemu.formats.arrays import Array
-from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded
+from lpemu.formats.devices import Device, Tensor, all_finite, library_of, on_host, rounded
 from lpemu.formats.record import FP32, Format
 from lpemu.judge import constants
 from lpemu.judge.noise import finite, row_sums, sigmas
@@ -23,12 +23,14 @@ from lpemu.kinds.attention.shortcuts import (
     STATED_P,
     Softmax,
     forms_for,
+    norms,
     output,
     softmax,
     underflow_step,
     weight_format,
 )
-from lpemu.kinds.attention.truth import Band, bands, real_values, sequence_of_rows, weighted_sum
+from lpemu.kinds.attention.truth import Band, bands, cache_of, weighted_sum
+from lpemu.native.spread import spread
 
 # Waves are sampled in pairs. The first pair tells whether any more are needed.
 _WAVE_PAIRS, _PRINT_WIDTH = 8, 32
@@ -56,34 +58,50 @@ class _Terms(NamedTuple):
 
 class AttentionErrors:
     def __init__(self, problem: Attention, device: Device) -> None:
-        self.problem, self.device = problem, device
+        self.problem, self.device, self.values_at_once = problem, device, device.piece(4)
+        self._tainted: dict[tuple[int, int], Array] = {}
+
+    def _by_bands(
+        self, rows: Array, work: Callable[[Band], Sequence[Tensor]], task: str = ""
+    ) -> list[Tensor]:
+        """Each band's tensors, put together in the order of the rows."""
+        wholes: list[Tensor] = []
+        for places, parts in spread(
+            lambda band: (band.places, work(band)),
+            bands(self.problem, rows, self.device, task),
+            lambda band: 0 if self.device.place else len(band.places) * len(band.k.real),
+        ):
+            wholes = wholes or [self.device.empty(len(rows), part.shape[1]) for part in parts]
+            at = self.device.put(places)
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[at] = part
+        return wholes
 
     def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
         return forms_for(self.problem)
 
     def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, Array]:
-        out, lse = _joined(
-            (band.places, output(self.problem, band, by_shortcut(forms), self.device))
-            for band in bands(self.problem, rows, self.device)
-        )
-        return out, lse
+        how = by_shortcut(forms)
+        out, lse = self._by_bands(rows, lambda band: output(self.problem, band, how, self.device))
+        return on_host(out), on_host(lse)
 
     def predict(self, forms: Sequence[Form], rows: Array) -> Prediction:
         problem, how, z = self.problem, by_shortcut(forms), sigmas(math.prod(self.problem.lse_shape))
-        terms = _Terms(
-            *_joined(
-                (band.places, _terms(problem, band, softmax(problem, band, how, self.device), how, z))
-                for band in bands(problem, rows, self.device, "predicting the error")
-            )
-        )
+        put = self.device.put
+
+        def of_band(band: Band) -> _Terms:
+            return _terms(problem, band, softmax(problem, band, how, self.device), how, z)
+
+        terms = _Terms(*self._by_bands(rows, of_band, "predicting the error"))
 
         def variance_along(places: Array, unit: Array) -> Array:
             # The noise has no part along the row itself.
-            unit = unit - terms.direction[places] * row_sums(unit, finite(terms.centre[places]))
-            return _joined(
-                (band.places, [self._variance_along(band, how, self.device.put(unit[band.places]))])
-                for band in bands(problem, rows[places], self.device)
-            )[0]
+            at, units = put(places), put(unit)
+            units = units - terms.direction[at] * row_sums(units, finite(terms.centre[at]))
+            (variance,) = self._by_bands(
+                rows[places], lambda band: [self._variance_along(band, how, units[put(band.places)])]
+            )
+            return on_host(variance)
 
         return Prediction(
             centre=terms.centre,
@@ -102,7 +120,7 @@ class AttentionErrors:
             unknown_products=terms.products,
             roundings=terms.roundings,
             variance_along=variance_along,
-            tainted=self._tainted[rows],
+            tainted=put(self._tainted_in(rows)),
             summary=terms.lse,
             summary_limit=terms.lse_limit,
             summary_rounding=terms.lse_rounding,
@@ -110,31 +128,28 @@ class AttentionErrors:
 
     def _variance_along(self, band: Band, how: Mapping[str, Any], unit: Tensor) -> Tensor:
         state, format = softmax(self.problem, band, how, self.device), weight_format(self.problem, how)
-        terms = weight_errors(self.problem, state, how)[0] * (unit @ _finite(state.v).T)
+        terms = weight_errors(self.problem, state, how)[0] * state.v.mapped(_finite).dots(unit)
         waves = [_sums(terms * wave) ** 2 for wave in _waves(state.logits - state.lse, format)]
         return library_of(unit).maximum(_sums(terms**2), sum(waves) / len(waves))
 
-    @functools.cached_property
-    def _tainted(self) -> Array:
+    def _tainted_in(self, rows: Array) -> Array:
         """A kernel that multiplies a hidden key by a weight of zero spreads its Inf or NaN. Padding must not."""
-        problem, owners = self.problem, sequence_of_rows(self.problem)
-        tainted = np.zeros((*problem.lse_shape, problem.v_dim), bool)
-        if problem.mask is not None or problem.bias is not None:
-            for index in range(len(problem.sequences)):
-                k, v = (
-                    np.asarray(~np.isfinite(real_values(problem, name, index)).all(axis=1)) for name in "kv"
-                )
-                columns = (v | k.any(axis=1, keepdims=True)).repeat(problem.heads // problem.kv_heads, axis=0)
-                if columns.any():
-                    tainted |= (owners == index)[..., None] & columns[:, None]
-        return tainted.reshape(-1, problem.v_dim)
+        problem, place = self.problem, np.unravel_index(rows, self.problem.lse_shape)
+        if problem.mask is None and problem.bias is None:
+            return np.zeros((len(rows), 1), bool)
+        owners = problem.sequence_of_rows[place] * problem.kv_heads + place[1] // (
+            problem.heads // problem.kv_heads
+        )
+        owners, of_rows = np.unique(owners, return_inverse=True)
+        return np.stack([self._tainted_columns(*divmod(int(x), problem.kv_heads)) for x in owners])[of_rows]
 
-
-def _joined(pieces: Iterable[tuple[Array, Sequence[Tensor]]]) -> list[Array]:
-    """Each band's arrays, put together in the order of the rows."""
-    places, arrays = zip(*((at, list(map(on_host, tensors))) for at, tensors in pieces), strict=True)
-    order = np.argsort(np.concatenate(places))
-    return [np.concatenate(field)[order] for field in zip(*arrays, strict=True)]
+    def _tainted_columns(self, index: int, head: int) -> Array:
+        if (index, head) not in self._tainted:
+            k, v = (cache_of(self.problem, name, index, head, self.device).real for name in "kv")
+            ones = self.device.put(np.ones((1, len(k))))
+            in_k, in_v = (~np.isfinite(on_host(x.after(ones))[0]) for x in (k, v))
+            self._tainted[index, head] = in_v | in_k.any()
+        return self._tainted[index, head]
 
 
 def _sums(x: Tensor) -> Tensor:
@@ -142,8 +157,11 @@ def _sums(x: Tensor) -> Tensor:
 
 
 def _finite(x: Tensor) -> Tensor:
-    xp = library_of(x)
-    return x if xp.isfinite(x.sum()) else xp.nan_to_num(x, nan=0, posinf=0, neginf=0)
+    return x if all_finite(x) else library_of(x).nan_to_num(x, nan=0, posinf=0, neginf=0)
+
+
+def _squared(x: Tensor) -> Tensor:
+    return x * x
 
 
 def weight_errors(
@@ -151,7 +169,7 @@ def weight_errors(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The RMS of each δⱼ; and for each row the RMS error of a logit, and the weight that may underflow."""
     xp, weights, format = library_of(state.lse), _finite(state.weights), weight_format(problem, how)
-    largest_score = xp.sqrt(_sums(state.q**2)) * (weights @ _finite(xp.sqrt(_sums(state.k**2))))
+    largest_score = norms(state.q) * state.k.mapped(norms).mapped(_finite).after(weights)
     logit = _finite(abs(state.peak))
     sizes = largest_score + (xp.minimum(logit, largest_score) + 1) * math.sqrt(problem.dim) + 2 * logit
     # tanh may be the hardware's, which has 11 good bits.
@@ -171,6 +189,10 @@ def weight_errors(
     return errors, logit_error, lost
 
 
+def _as(x: Tensor, dtype: Any) -> Tensor:
+    return library_of(x).asarray(x, dtype=dtype, device=x.device)
+
+
 def _waves(logits: Tensor, format: Format) -> Iterator[Tensor]:
     """Samples of δⱼ over its RMS.
 
@@ -178,53 +200,61 @@ def _waves(logits: Tensor, format: Format) -> Iterator[Tensor]:
     or close err together. The teeth's width depends on the kernel's scale; a sine and a cosine stand for each.
     """
     xp = library_of(logits)
-    teeth = xp.asarray(xp.clip(logits, -1e30, 1e30) * 2.0 ** min(format.mantissa_bits, 10), dtype=xp.float32)
+    teeth = _finite(xp.clip(_as(logits, xp.float32), -1e20, 1e20)) * 2.0 ** min(format.mantissa_bits, 10)
     for pair in range(_WAVE_PAIRS):
         # The golden ratio spreads the widths over a binade, with no two in a simple ratio.
-        angles = teeth * (2 * math.pi * 2 ** ((0.5 + pair * (math.sqrt(5) - 1) / 2) % 1))
-        yield from (_finite(wave(angles)) * math.sqrt(2) for wave in (xp.sin, xp.cos))
+        turns = teeth * 2 ** ((0.5 + pair * (math.sqrt(5) - 1) / 2) % 1)
+        # numpy's sine is ten times slower on large angles.
+        angles = (turns - xp.round(turns)) * (2 * math.pi)
+        yield from (wave(angles) * math.sqrt(2) for wave in (xp.sin, xp.cos))
 
 
-@functools.lru_cache(maxsize=4)
-def _signs(keys: int) -> Array:
-    return np.random.default_rng(0).integers(0, 2, (keys, _PRINT_WIDTH), np.int8).astype(np.float32) * 2 - 1
+@functools.lru_cache(maxsize=16)
+def _signs(keys: int, device: Device) -> Tensor:
+    signs = device.put(np.random.default_rng(0).integers(0, 2, (keys, _PRINT_WIDTH), np.int8) * 2 - 1)
+    return _as(signs, library_of(signs).float32)
 
 
 def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any], z: float) -> _Terms:
     xp, format = library_of(state.lse), weight_format(problem, how)
-    w, v = _finite(state.weights), _finite(state.v)
+    w, v = _finite(state.weights), state.v.mapped(_finite)
     o, running = product_and_running(w, v)
     errors, logit_error, lost = weight_errors(problem, state, how)
     squares = errors**2
     relative = xp.sqrt((constants.ROUNDING_RMS * format.epsilon) ** 2 + logit_error**2)
 
     # Independent errors. Columns count by how little they err, so that an outlier channel does not set the gain.
-    expected = squares @ v**2
-    products = w**2 @ v**2 if STATED_P in how else expected / relative**2
+    expected = v.mapped(_squared).after(squares)
+    products = v.mapped(_squared).after(w**2) if STATED_P in how else expected / relative**2
     direction = _finite(o / expected) * (abs(o) >= FP32.min_positive)
     direction = _finite(direction / _sums(direction * o))
-    b = direction @ v.T
+    b = v.dots(direction)
     weighted = squares * b
-    gain_variance, weight_variance = _sums(weighted * b), _sums(squares)
-    variance = xp.clip(expected - 2 * o * (weighted @ v) + o**2 * gain_variance, 0, None)
+    gain_variance, weight_variance = row_sums(weighted, b), _sums(squares)
+    variance = xp.clip(expected - 2 * o * v.after(weighted) + o**2 * gain_variance, 0, None)
     # A kernel that sums the rounded P has bⱼ − 1 in place of bⱼ. Its largest p is exact.
-    shifted = xp.where(state.logits == state.peak, 0, b - 1)
-    gain_variance = xp.maximum(gain_variance, _sums(squares * shifted**2))
-    half_step = format.epsilon / 2 + z * logit_error
+    shifted = abs(b - 1)
+    shifted *= state.logits != state.peak
+    gain_variance = xp.maximum(gain_variance, row_sums(squares, shifted, shifted))
+    half_step, reach = (
+        format.epsilon / 2 + z * logit_error,
+        xp.maximum(row_sums(errors, abs(b)), row_sums(errors, shifted)),
+    )
+    del squares, weighted, shifted
 
     # Errors that keys share, from samples. Most inputs have none, and the first pair of waves shows that.
-    signs = xp.asarray(_signs(1 << (len(v) - 1).bit_length())[: len(v)], device=v.device)
+    signs = _signs(1 << (len(v) - 1).bit_length(), Device.holding(w))[: len(v)]
     prints, coherence = [], xp.ones_like(lost)
     together, sum_together, noise_together = 0 * lost, 0 * lost, 0 * o
     for count, wave in enumerate(_waves(state.logits - state.lse, format), 1):
         deltas = errors * wave
-        sample = deltas @ v
+        sample = v.after(deltas)
         gain = _sums(sample * direction)
         together, sum_together = together + gain**2, sum_together + _sums(deltas) ** 2
         noise_together = noise_together + (sample - gain * o) ** 2
         if count <= 2:
-            unit = _finite(deltas / xp.sqrt(weight_variance))
-            prints.append(xp.asarray(xp.asarray(unit, dtype=xp.float32) @ signs, dtype=xp.float64))
+            unit = _as(deltas * _finite(1 / xp.sqrt(weight_variance)), xp.float32)
+            prints.append(_as(unit @ signs, xp.float64))
         excess = (
             xp.maximum(_finite(together / gain_variance), _finite(sum_together / weight_variance)) / count
         )
@@ -249,7 +279,6 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     variance = variance + least**2 * (o**2).mean(axis=1, keepdims=True)
 
     # No δⱼ exceeds half a step. Equal keys can all reach that, but then add up to no more than one key does.
-    reach = xp.maximum(_sums(errors * abs(b)), _sums(errors * abs(shifted)))
     chance = z * constants.WORST_BINADE
     limit = xp.minimum(chance * sigma, reach * half_step / relative)
     limit = xp.minimum(limit, half_step + chance * xp.sqrt(gain_variance * coherence))
@@ -261,11 +290,11 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     shared = xp.sqrt(xp.clip(together / count - 4 * gain_variance, 0, None))
     if problem.v_descale is not None and problem.v_descale.ndim == 3:
         # A kernel may fold each key's descale into P. The largest p then errs alike in every row that has that key.
-        significands = _finite(band.v_descale / xp.exp2(xp.floor(xp.log2(band.v_descale)))).T
+        significands = _finite(band.v.descale / xp.exp2(xp.floor(xp.log2(band.v.descale)))).T
         folded = _finite(rounded(significands, format) / significands - 1)
         shared = shared + _sums(w * b * (state.logits == state.peak) * folded)
 
-    keys = _sums(xp.ones_like(w) * (state.logits > -np.inf))
+    keys = _as(_sums(state.logits > -np.inf), xp.float64)
     # The sum of the weights is a float32 sum too, and the sink's logit is no more exact than the others.
     sum_error = constants.CUT_PER_PRODUCT * (keys / 4 + 8) + z * logit_error * _finite(
         xp.exp(band.sink - state.lse)
@@ -276,13 +305,13 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     # Weights below float32's normal range may be flushed, and so may sums.
     flushed = FP32.min_normal * keys
     if (band.sink - xp.amax(state.logits, axis=1, keepdims=True) > -math.log(FP32.min_normal) / 2).any():
-        flushed = flushed + FP32.min_normal * ((xp.ones_like(w) * (state.logits > -np.inf)) @ abs(v))
+        flushed = flushed + FP32.min_normal * v.mapped(abs).after(_as(state.logits > -np.inf, xp.float64))
     drift = cut_by_matrix_unit(running, products, keys) + _finite(flushed)
     weight_sigma = xp.sqrt(xp.maximum(weight_variance, sum_together / count))
     rounded_sum = xp.minimum(chance * weight_sigma, _sums(errors) * half_step / relative) + bias + lost
     return _Terms(
         centre=o
-        if w is state.weights and v is state.v
+        if w is state.weights and all_finite(state.v.mapped(_sums).whole())
         else weighted_sum(state.weights, state.v, band.hidden),
         # Where float32 may overflow on the way, a careful kernel can give anything.
         variance=xp.where(
@@ -300,5 +329,5 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
         sigma=sigma,
         limit=limit,
         gain_drift=bias + lost + sum_error,
-        gain_sample=_finite(_sums((rounded(p, format) - p) * b) / p_per_weight) + shared,
+        gain_sample=_finite(row_sums(rounded(p, format) - p, b) / p_per_weight) + shared,
     )

@@ -4,7 +4,6 @@ from lpemu.core.prediction import Grid
 from lpemu.kinds.attention.emulate.walk import tile_range
 from lpemu.kinds.attention.problem import Attention, heads_first
 from lpemu.kinds.attention.recipe import ResolvedAttention
-from lpemu.kinds.attention.truth import sequence_of_rows
 
 
 def attention_grid(problem: Attention, recipe: ResolvedAttention | None) -> Grid:
@@ -22,7 +21,7 @@ def attention_grid(problem: Attention, recipe: ResolvedAttention | None) -> Grid
         group_name=lambda group: (
             f"head {group % heads}" + (f" of batch {group // heads}" if batch_size > 1 else "")
         ),
-        sequences=sequence_of_rows(problem).reshape(-1, extent),
+        sequences=problem.sequence_of_rows.reshape(-1, extent),
         row_edges=_row_edges(problem, recipe),
         column_edges={
             f"a block of {size} columns": list(range(size, problem.v_dim, size)) for size in (32, 16)

@@ -324,6 +324,14 @@ class Attention:
             raise ValueError(f"q_lengths lists {len(q_spans)} sequences, but kv_lengths {len(k_spans)}")
         return tuple(Sequence(0, *spans) for spans in zip(q_spans, k_spans, strict=True))
 
+    @functools.cached_property
+    def sequence_of_rows(self) -> Array:
+        """[batch, heads, queries]: the sequence that each row belongs to, or −1 for padding."""
+        owners = np.full((self.lse_shape[0], 1, self.lse_shape[2]), -1)
+        for index, (batch, queries, _) in enumerate(self.sequences):
+            owners[batch, :, queries.slice] = index
+        return np.broadcast_to(owners, self.lse_shape)
+
     def descale_shape(self, name: str) -> tuple[int, int, int]:
         """The shape of a per-block descale for "q", "k" or "v"."""
         batch, heads, extent, _ = self.codes["qkv".index(name)].shape
@@ -332,17 +340,16 @@ class Attention:
         return batch, heads, sum(-(-length // block) for length in lengths or [extent])
 
     def descale_along(self, name: str, index: int) -> Array:
-        """The descale of each position of sequence `index` in "q", "k" or "v", as [heads, length]."""
+        """The descale of each position of sequence `index` in "q", "k" or "v", as [heads, length]. It is read-only."""
         descale, sequence = getattr(self.gathered, f"{name}_descale"), self.sequences[index]
         span, block = (sequence.queries, self.q_block) if name == "q" else (sequence.keys, self.kv_block)
-        along = np.empty((self.heads if name == "q" else self.kv_heads, span.length), np.float32)
         if descale is None or descale.ndim == 0:
-            along[...] = 1 if descale is None else descale
+            along = np.float32(1) if descale is None else descale
         elif descale.ndim == 2:
-            along[...] = descale[index, :, None]
+            along = descale[index, :, None]
         else:
-            along[...] = descale[sequence.batch][:, span.first_block + np.arange(span.length) // block]
-        return along
+            along = descale[sequence.batch][:, span.first_block + np.arange(span.length) // block]
+        return np.broadcast_to(along, (self.heads if name == "q" else self.kv_heads, span.length))
 
     def descales_of(self, name: str) -> Array:
         """The descale of each position of "q", "k" or "v", to multiply the gathered tensor by."""

@@ -11,8 +11,10 @@ from lpemu.core.prediction import Form, Statement
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded, step
 from lpemu.formats.operands import is_integer
+from lpemu.formats.panels import Panels
 from lpemu.formats.record import BF16, FP16, FP32, TF32, Format
 from lpemu.judge import constants
+from lpemu.judge.noise import finite, row_sums
 from lpemu.judge.sums import coarse_error, coarse_forms, coarse_statement, sixteen_bit_formats
 from lpemu.kinds.attention.emulate.plan import LOG2_E, make_plan, p_factor, p_format
 from lpemu.kinds.attention.problem import Attention
@@ -141,8 +143,8 @@ def statement(problem: Attention, recipe: ResolvedAttention) -> Statement:
 class Softmax(NamedTuple):
     # With their descales, and Q with the scale too.
     q: Tensor
-    k: Tensor
-    v: Tensor
+    k: Panels
+    v: Panels
     logits: Tensor
     weights: Tensor
     lse: Tensor
@@ -151,27 +153,36 @@ class Softmax(NamedTuple):
     flips: Tensor | None
 
 
+def norms(rows: Tensor) -> Tensor:
+    return library_of(rows).sqrt(row_sums(rows, rows))
+
+
+def _through_float32(x: Tensor, format: Format) -> Tensor:
+    return rounded(rounded(x, FP32), format)
+
+
 def softmax(problem: Attention, band: Band, forms: Mapping[str, Any], device: Device) -> Softmax:
     """The weights of a kernel that takes these shortcuts on the way to them."""
     xp, formats, scale = library_of(band.q), formats_of(problem), problem.softmax_scale
-    q, k, v = band.q, band.k * band.k_descale, band.v * band.v_descale
+    q, k, v = band.q, band.k.real, band.v.real
     if "prescaled-q" in forms:
         factor, held_in = forms["prescaled-q"]
         held = float(rounded(np.array([factor]), held_in)[0])
-        q = rounded(rounded(q * held, FP32), formats[0]) / factor
+        q = _through_float32(q * held, formats[0]) / factor
     if "dequantized-kv" in forms:
-        k, v = (rounded(rounded(x, FP32), formats[0]) for x in (k, v))
+        k, v = (x.mapped(_through_float32, formats[0]) for x in (k, v))
     if "tf32" in forms:
-        q, k, v = (rounded(x, TF32, forms["tf32"]) for x in (q, k, v))
+        q = rounded(q, TF32, forms["tf32"])
+        k, v = (x.mapped(rounded, TF32, forms["tf32"]) for x in (k, v))
     q = q * band.q_descale * scale
-    scores, flips = q @ k.T, None
+    scores, flips = k.dots(q), None
     if "coarse-accumulator" in forms:
         held_q, held_k = _operand_formats(problem, *formats[:2])
         rising = forms["coarse-accumulator"]._replace(falling=False)
-        error = coarse_error(on_host(band.q), on_host(band.k).T, (held_q, held_k), rising)
-        scores = scores + device.put(error) * band.q_descale * band.k_descale.T * scale
+        error = coarse_error(on_host(band.q), on_host(band.k.elements.whole()).T, (held_q, held_k), rising)
+        scores = scores + device.put(error) * band.q_descale * band.k.descale.T * scale
     if "scores-16-bit" in forms:
-        sizes = xp.sqrt((q * q).sum(axis=1, keepdims=True) * (k * k).sum(axis=1))
+        sizes = norms(q) * k.mapped(norms).whole().T
         error = 8 * constants.LOGIT_ERROR * (sizes + abs(scores) * math.sqrt(problem.dim))
         low, logits, high = (
             _narrow_logits(problem, band, scores + side * error, forms["scores-16-bit"])
@@ -205,7 +216,7 @@ def _operand_formats(problem: Attention, first: Format, second: Format) -> tuple
 def output(problem: Attention, band: Band, forms: Mapping[str, Any], device: Device) -> tuple[Tensor, Tensor]:
     """The output and the LSE of a kernel that takes these shortcuts, and otherwise rounds nothing."""
     state, format = softmax(problem, band, forms, device), weight_format(problem, forms)
-    xp, weights, lse = library_of(state.v), state.weights, state.lse
+    xp, weights, lse = library_of(state.lse), state.weights, state.lse
     for name in forms.keys() & {"unscaled-p", "p-truncated"}:
         unit = _unit_weight(band, state, forms[name].order, _KEY_TILE, device) / forms[name].factor
         p = xp.where(unit > 0, weights / unit, 0)
@@ -214,29 +225,35 @@ def output(problem: Attention, band: Band, forms: Mapping[str, Any], device: Dev
         changed = coarse if name == "p-truncated" else xp.where(p < format.min_normal, coarse, weights)
         total = 1 + (changed - weights).sum(axis=1, keepdims=True) * forms[name].sums_rounded
         weights, lse = changed / total, lse + xp.log(total)
-    out, v = weighted_sum(weights, state.v, band.hidden), xp.nan_to_num(state.v, nan=0, posinf=0, neginf=0)
+    out, v = weighted_sum(weights, state.v, band.hidden), state.v.mapped(finite)
     # A kernel's accumulators hold sums of p·v with p relative to the largest, and V without its descale.
-    largest_descale = xp.clip(xp.amax(band.v_descale), FP32.min_positive, None)
+    largest_descale = xp.clip(xp.amax(band.v.descale), FP32.min_positive, None)
     unit = xp.nan_to_num(xp.exp(state.peak - state.lse), posinf=1) * largest_descale
-    p = xp.nan_to_num(weights * largest_descale / unit)
     # Scaled by groups, no p underflows; and a unit that floors takes a whole place from each tiny product.
     unbounded = dataclasses.replace(FP32, mantissa_bits=format.mantissa_bits)
     if "coarse-accumulator" in forms and format.bits <= 8:
-        codes = on_host(rounded(p, unbounded) * band.v_descale.T / largest_descale)
+        p = xp.nan_to_num(weights * largest_descale / unit)
+        codes = on_host(rounded(p, unbounded) * band.v.descale.T / largest_descale)
         held = BF16, _operand_formats(problem, format, formats_of(problem)[2])[1]
-        out = out + device.put(coarse_error(codes, on_host(band.v), held, forms["coarse-accumulator"])) * unit
+        out = (
+            out
+            + device.put(
+                coarse_error(codes, on_host(band.v.elements.whole()), held, forms["coarse-accumulator"])
+            )
+            * unit
+        )
     if "accumulator-16-bit" in forms:
         half, tile = forms["accumulator-16-bit"]
         units, total = xp.nan_to_num(_unit_weight(band, state, 1, tile, device)), 0 * out
         codes = rounded(xp.nan_to_num(weights / units), unbounded) * units
         for first in range(0, len(v), tile):
             keys, held = slice(first, first + tile), units[:, first, None] * largest_descale
-            total = rounded(xp.nan_to_num((total + codes[:, keys] @ v[keys]) / held), half) * held
-        out = out + total - codes @ v
+            total = rounded(xp.nan_to_num((total + v.part(keys).after(codes[:, keys])) / held), half) * held
+        out = out + total - v.after(codes)
     if "splits-16-bit" in forms:
-        for half in (slice(0, len(v) // 2), slice(len(v) // 2, None)):
+        for half in (slice(0, len(v) // 2), slice(len(v) // 2, None))[len(v) < 2 :]:
             share = weights[:, half].sum(axis=1, keepdims=True)
-            part = xp.nan_to_num(weights[:, half] @ v[half] / share)
+            part = xp.nan_to_num(v.part(half).after(weights[:, half]) / share)
             out = out + (rounded(part, forms["splits-16-bit"]) - part) * share
     return out, lse
 

@@ -10,15 +10,29 @@ from lpemu.core.result import Result
 from lpemu.formats.arrays import Array
 from lpemu.formats.blocks import Quantized
 from lpemu.formats.convert import decode
-from lpemu.formats.devices import Device, Tensor, library_of
+from lpemu.formats.devices import Device, Tensor, all_finite, library_of
+from lpemu.formats.panels import Panels, Rows
 from lpemu.kinds.attention.alibi import alibi_centres, alibi_sign
 from lpemu.kinds.attention.mask import Visible, visible
 from lpemu.kinds.attention.problem import Attention, heads_first
 
-_LOGITS_PER_BAND, _LOGITS_PER_BAND_ON_GPU = 1 << 17, 1 << 24
-_LEAST_ROWS_PER_BAND = 32
+# In the device's pieces: a band's logits, and what they may grow to so that it has rows enough for BLAS.
+_BAND, _LARGEST_BAND, _ENOUGH_ROWS, _LEAST_ROWS = 2, 16, 32, 4
+# A head's keys are kept in float64 if they are this many pieces, or this share of the problem's bytes.
+_KEPT_PIECES, _KEPT_SHARE = 32, 1 / 6
 # A band's keys start where a kernel's tiles do, so that a replay sums the same ones together.
 _KEY_TILE = 128
+
+
+class Cache(NamedTuple):
+    """Keys or values of one head, as [positions, dim]: with and without their descales, which are [positions, 1]."""
+
+    real: Panels
+    elements: Panels
+    descale: Tensor
+
+    def part(self, at: Rows) -> "Cache":
+        return Cache(self.real.part(at), self.elements.part(at), self.descale[at])
 
 
 class Band(NamedTuple):
@@ -26,13 +40,11 @@ class Band(NamedTuple):
 
     # Where these rows stand among those that were asked for.
     places: Array
-    # [positions, dim], and each position's descale as [positions, 1].
+    # [positions, dim] without the descale, and each position's descale as [positions, 1].
     q: Tensor
     q_descale: Tensor
-    k: Tensor
-    k_descale: Tensor
-    v: Tensor
-    v_descale: Tensor
+    k: Cache
+    v: Cache
     # [rows, keys], or None. The bias is finite; a key that it gives no weight counts as hidden.
     bias: Tensor | None
     hidden: Tensor | None
@@ -55,17 +67,19 @@ def softmax_with_sink(logits: Tensor, sink: Tensor) -> tuple[Tensor, Tensor, Ten
     xp = library_of(logits)
     peak = xp.maximum(xp.amax(logits, axis=-1, keepdims=True), sink)
     peak = xp.where(peak == -np.inf, 0, peak)
-    weights = xp.exp(logits - peak)
+    weights = logits - peak
+    xp.exp(weights, out=weights)
     total = weights.sum(axis=-1, keepdims=True) + xp.exp(sink - peak)
     weights /= xp.where(total == 0, 1, total)
     return weights, peak + xp.log(total), peak
 
 
-def weighted_sum(weights: Tensor, values: Tensor, hidden: Tensor | None) -> Tensor:
+def weighted_sum(weights: Tensor, panels: Panels, hidden: Tensor | None) -> Tensor:
     """weights @ values, where an Inf or NaN reaches only the rows that see its key."""
-    xp, out = library_of(weights), weights @ values
-    if hidden is None or xp.isfinite(out).all():
+    xp, out = library_of(weights), panels.after(weights)
+    if hidden is None or all_finite(out):
         return out
+    values = panels.whole()
     out, seen = weights @ xp.where(xp.isfinite(values), values, 0), xp.ones_like(weights) * ~hidden
     for special, found in (
         (np.nan, values != values),
@@ -77,48 +91,38 @@ def weighted_sum(weights: Tensor, values: Tensor, hidden: Tensor | None) -> Tens
 
 
 def truth(problem: Attention) -> Result:
-    rows = np.flatnonzero(sequence_of_rows(problem) >= 0)
+    rows = np.flatnonzero(problem.sequence_of_rows >= 0)
     out = np.zeros((np.prod(problem.lse_shape), problem.v_dim))
     lse = np.full((len(out), 1), -np.inf)
     for band in bands(problem, rows, Device(), "computing the truth"):
-        scores = (band.q * band.q_descale * problem.softmax_scale) @ (band.k * band.k_descale).T
+        scores = band.k.real.dots(band.q * band.q_descale * problem.softmax_scale)
         weights, lse[rows[band.places]], _ = softmax_with_sink(logits_of(problem, band, scores), band.sink)
-        out[rows[band.places]] = weighted_sum(weights, band.v * band.v_descale, band.hidden)
+        out[rows[band.places]] = weighted_sum(weights, band.v.real, band.hidden)
     by_head = heads_first(out.reshape(*problem.lse_shape, -1), problem.out_layout)
     return Result(np.ascontiguousarray(by_head), lse.reshape(problem.lse_shape))
 
 
-def sequence_of_rows(problem: Attention) -> Array:
-    """[batch, heads, queries]: the sequence that each row belongs to, or −1 for padding."""
-    owners = np.full(problem.lse_shape, -1)
-    for index, (batch, queries, _) in enumerate(problem.sequences):
-        owners[batch, :, queries.slice] = index
-    return owners
-
-
 def bands(problem: Attention, rows: Array, device: Device, task: str = "") -> Iterator[Band]:
     """`rows` count through [batch, heads, queries]. A band's rows lie close, so that a window keeps it narrow."""
-    _, heads, positions = np.unravel_index(rows, problem.lse_shape)
-    owners = sequence_of_rows(problem).ravel()[rows] * problem.kv_heads
+    batches, heads, positions = np.unravel_index(rows, problem.lse_shape)
+    owners = problem.sequence_of_rows[batches, heads, positions] * problem.kv_heads
     owners += heads // (problem.heads // problem.kv_heads)
     order, done = np.lexsort((positions, owners)), 0
     for chosen in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(rows) else ():
         index, kv_head = divmod(int(owners[chosen[0]]), problem.kv_heads)
         batch, queries, keys = problem.sequences[index]
         seen = visible(problem.mask, queries.length, keys.length)
-        cache = [
-            device.put(x if keys.length else np.zeros((1, x.shape[1])))
-            for name in "kv"
-            for x in elements_of(problem, name, index, kv_head, slice(None))
-        ]
-        logits = _LOGITS_PER_BAND if device.place is None else _LOGITS_PER_BAND_ON_GPU
-        count = max(_LEAST_ROWS_PER_BAND, logits // max(keys.length, problem.v_dim))
+        k, v = (cache_of(problem, name, index, kv_head, device) for name in "kv")
+        q_descales = problem.descale_along("q", index)
+        width = max(keys.length, problem.v_dim)
+        enough = min(_ENOUGH_ROWS, device.piece(_LARGEST_BAND) // width)
+        count = max(device.piece(_BAND) // width, enough, _LEAST_ROWS)
         for first in range(0, len(chosen), count):
             places = chosen[first : first + count]
             head, query = heads[places], positions[places] - queries.start
             band_seen = Visible(*(bound[query] for bound in seen))
             reach = _keys_in_reach(band_seen)
-            columns, hidden = np.arange(len(cache[0]))[reach], None
+            columns, hidden = np.arange(len(k.real))[reach], None
             if problem.mask is not None or not keys.length:
                 hidden = ~Visible(*map(device.put, band_seen)).allows(device.put(columns))
             bias = bias_of(problem, index, head, query, columns) if keys.length else None
@@ -127,13 +131,30 @@ def bands(problem: Attention, rows: Array, device: Device, task: str = "") -> It
                 hidden = bias == -np.inf if hidden is None else hidden | (bias == -np.inf)
                 bias = library_of(bias).where(hidden, 0, bias)
             sink = np.full(len(head), -np.inf) if problem.sink is None else problem.sink[head]
-            q, q_descale = map(device.put, elements_of(problem, "q", index, head, query))
-            k, k_descale, v, v_descale = (x[reach] for x in cache)
+            q = device.put(_elements(problem, "q", index, head, query))
+            q_descale = device.put(q_descales[head, query, None])
             sink, at = device.put(sink[:, None]), (batch, kv_head, keys.start + columns[: keys.length])
-            yield Band(places, q, q_descale, k, k_descale, v, v_descale, bias, hidden, sink, at)
+            yield Band(places, q, q_descale, k.part(reach), v.part(reach), bias, hidden, sink, at)
             done += len(places)
             if task and len(rows) > count:
                 progress.advance(task, done, len(rows))
+
+
+def cache_of(problem: Attention, name: str, index: int, head: int, device: Device) -> Cache:
+    """In a sequence without keys, one of zeros stands in."""
+    length, dim = problem.sequences[index].keys.length, problem.dim if name == "k" else problem.v_dim
+    descale = device.put(problem.descale_along(name, index)[head, :, None] if length else np.zeros((1, 1)))
+    has_descale = getattr(problem, f"{name}_descale") is not None
+
+    def elements(rows: Rows) -> Tensor:
+        return device.put(_elements(problem, name, index, head, rows) if length else np.zeros((1, dim)))
+
+    def real(rows: Rows) -> Tensor:
+        return elements(rows) * descale[rows] if has_descale else elements(rows)
+
+    room = max(device.piece(_KEPT_PIECES), _KEPT_SHARE * sum(x.nbytes for x in problem.codes) / 8)
+    rows, panel = range(max(length, 1)), None if length * dim <= room else max(device.piece() // dim, 1)
+    return Cache(Panels(real, rows, panel), Panels(elements, rows, panel), descale)
 
 
 def real_values(problem: Attention, name: str, index: int) -> Array:
@@ -147,6 +168,11 @@ def elements_of(
     problem: Attention, name: str, index: int, heads: Array | int | slice, positions: Array | slice
 ) -> tuple[Array, Array]:
     """Part of one sequence of "q", "k" or "v", with any MX scales applied; and its descales."""
+    descales = problem.descale_along(name, index)[heads, positions][..., None]
+    return _elements(problem, name, index, heads, positions), descales
+
+
+def _elements(problem: Attention, name: str, index: int, heads: Rows | int, positions: Rows) -> Array:
     tensor, sequence = getattr(problem.gathered, name), problem.sequences[index]
     span = sequence.queries if name == "q" else sequence.keys
     elements = problem.codes["qkv".index(name)][sequence.batch, :, span.slice][heads, positions]
@@ -155,11 +181,11 @@ def elements_of(
         if tensor.axis == 3:
             scales = scales[:, span.slice][heads, positions][..., np.arange(tensor.shape[3]) // tensor.block]
         else:
-            scales = scales[heads, np.arange(span.start, span.start + span.length) // tensor.block]
+            scales = scales[heads, np.arange(span.start, span.start + span.length)[positions] // tensor.block]
         elements = decode(elements, tensor.format).astype(np.float64) * decode(scales, tensor.scale_format)
     elif elements.dtype == np.int8:
         elements = elements.astype(np.float64)
-    return elements, problem.descale_along(name, index)[heads, positions][..., None]
+    return np.asarray(elements)
 
 
 def _keys_in_reach(seen: Visible) -> slice | Array:

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 
@@ -12,11 +12,11 @@ from lpemu.core.prediction import Form, Grid, Prediction, Statement, by_shortcut
 from lpemu.core.rounding import KernelRounding
 from lpemu.formats.arrays import Array, dtype_of
 from lpemu.formats.blocks import Quantized
-from lpemu.formats.devices import Device, Tensor, library_of, on_host, rounded, step
+from lpemu.formats.devices import Device, Tensor, library_of, on_host, step
 from lpemu.formats.operands import is_wide, wide_format
 from lpemu.formats.record import BF16, FP32, TF32, Format, get_format
 from lpemu.judge import constants
-from lpemu.judge.noise import finite, flip_share, independent_gain, prints_of
+from lpemu.judge.noise import finite, flip_share, independent_gain, prints_of, row_sums
 from lpemu.judge.sums import (
     Accumulator,
     NarrowSum,
@@ -31,7 +31,9 @@ from lpemu.judge.sums import (
 from lpemu.kinds.gemm.emulate import unit_for
 from lpemu.kinds.gemm.problem import Gemm
 from lpemu.kinds.gemm.recipe import ResolvedGemm
+from lpemu.kinds.gemm.tiles import BAND, Lines, Tile, sums_of_squares, tiles
 from lpemu.native.cpu import round_up
+from lpemu.native.spread import spread
 from lpemu.targets.rules import AlignedSum
 
 # Not a shortcut: the 16-bit sums that a recipe states, whose size counts but which its emulation replays.
@@ -39,16 +41,10 @@ _STATED_SUMS = "stated sums"
 _NARROW_SUMS = ("accumulator-16-bit", "splits-16-bit", _STATED_SUMS)
 # The ways of splitting K that are tried, and the corner of the output that picks the best of them.
 _TILES, _MOST_SPLITS, _CORNER, _FINALISTS = (16, 32, 64, 128, 256), 64, 16, 3
-_SUMS_AT_ONCE = 1 << 24
+_OVERFLOW = 2.0**127
 _FLOAT32_ROUNDING = constants.ROUNDING_RMS * FP32.epsilon
 
-
-class _Side(NamedTuple):
-    """One matrix of A or B as its lines along K: elements[line, k] · blocks[line, k // block] · scale[line]."""
-
-    elements: Tensor
-    blocks: Tensor | None
-    scale: Tensor
+T = TypeVar("T")
 
 
 def grid(problem: Gemm, recipe: ResolvedGemm | None) -> Grid:
@@ -104,67 +100,46 @@ class GemmErrors:
             x.format if isinstance(x, Quantized) else FP32 if x.itemsize > 2 else problem.formats[n]
             for n, x in enumerate((problem.a, problem.b))
         ]
-        self._columns: tuple[Any, _Side] | None = None
+        self.values_at_once = max(device.piece(BAND), 16 * problem.n)
 
-    def _side(self, index: int, entry: tuple[int, ...], lines: Array | slice) -> _Side:
-        rows, columns = (slice(1), lines) if index else (lines, slice(1))
-        elements, descale = self.problem.part(rows, columns, entry).sides[index]
-        values = elements.dequantize(np.float64) if isinstance(elements, Quantized) else elements
-        descale = np.ones((1, 1)) if descale is None else descale.astype(np.float64)
-        scale = descale.max(axis=1, keepdims=True)
-        blocks = self.device.put(finite(descale / scale)) if descale.shape[1] > 1 else None
-        return _Side(self.device.put(values), blocks, self.device.put(scale))
+    def _by_tiles(
+        self, rows: Array, how: Mapping[str, Any], work: Callable[[Lines, Lines], T]
+    ) -> Iterator[tuple[tuple[slice, slice], T]]:
+        problem, device = self.problem, self.device
 
-    def _bands(self, rows: Array) -> Iterator[tuple[_Side, _Side]]:
-        problem = self.problem
-        matrices, lines = np.divmod(rows, problem.m)
-        matrices = problem.group_of_rows[lines] if problem.group_sizes else matrices
-        for matrix in np.unique(matrices):
-            entry = tuple(map(int, np.unravel_index(matrix, problem.matrices))) if problem.matrices else ()
-            if self._columns is None or self._columns[0] != entry:
-                self._columns = entry, self._side(1, entry, slice(None))
-            chosen, count = (
-                lines[matrices == matrix],
-                max(64, _SUMS_AT_ONCE // max(problem.n, problem.k) // 8),
+        def done(tile: Tile) -> tuple[tuple[slice, slice], T]:
+            return tile.at, work(tile.a, Lines(problem, "b", tile.entry, tile.at[1], device, how))
+
+        def size(tile: Tile) -> int:
+            return (
+                0
+                if device.place
+                else (tile.at[1].stop - tile.at[1].start) * max(len(tile.a.values), problem.k // 4)
             )
-            for first in range(0, len(chosen), count):
-                yield self._side(0, entry, chosen[first : first + count]), self._columns[1]
 
-    def _operands(self, a: _Side, b: _Side, how: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
-        """[rows, K] and [K, columns], as the accumulator sees them: without the scales of whole lines."""
-        blocks = self.device.put(np.arange(self.problem.k) // self.problem.descale_block)
-        values = [x.elements for x in (a, b)]
-        if isinstance(rounding := how.get("tf32"), str):
-            nudge = 1 + 2.0**-40 * (rounding == "nearest_away")
-            values = [rounded(x * nudge, TF32, rounding == "toward_zero") for x in values]
-        left, right = (
-            x if s.blocks is None else x * s.blocks[:, blocks] for x, s in zip(values, (a, b), strict=True)
-        )
-        if isinstance(format := how.get("dequantized-weights"), Format):
-            left, right = (
-                x
-                if is_wide(given)
-                else library_of(x).nan_to_num(rounded(rounded(x * s.scale, FP32), format) / s.scale)
-                for x, s, given in ((left, a, self.problem.a), (right, b, self.problem.b))
-            )
-        return left, right.T
+        return spread(done, tiles(problem, rows, device, how), size)
 
     def replay(self, forms: Sequence[Form], rows: Array) -> tuple[Array, None]:
-        how, parts = by_shortcut(forms), []
-        for a, b in self._bands(rows):
-            left, right = self._operands(a, b, how)
+        how, out = by_shortcut(forms), np.empty((len(rows), self.problem.n))
+
+        def replayed(a: Lines, b: Lines) -> Array:
             narrow = [how[name] for name in _NARROW_SUMS[:2] if name in how]
-            product = narrow[-1].product(left, right)[0] if narrow else left @ right
+            product = narrow[-1].product(a.values, b.values.T)[0] if narrow else a.values @ b.values.T
             for accumulator in (x for x in how.values() if isinstance(x, Accumulator)):
                 product = product + self._coarse_error(a, b, accumulator)
-            parts.append(on_host(product * a.scale * b.scale.T))
-        return self._finished(np.concatenate(parts), rows), None
+            return on_host(product * a.scale * b.scale.T)
 
-    def _finished(self, product: Array, rows: Array) -> Array:
-        problem = self.problem
-        return problem.alpha * product + sum(problem.addends(rows)) if problem.has_epilogue else product
+        for at, product in self._by_tiles(rows, how, replayed):
+            out[at] = product
+        return self._finished(out, rows), None
 
-    def _coarse_error(self, a: _Side, b: _Side, accumulator: Accumulator) -> Tensor:
+    def _finished(self, product: Tensor, rows: Array) -> Tensor:
+        problem, put = self.problem, Device.holding(product).put
+        return (
+            problem.alpha * product + put(np.add(*problem.addends(rows))) if problem.has_epilogue else product
+        )
+
+    def _coarse_error(self, a: Lines, b: Lines, accumulator: Accumulator) -> Tensor:
         problem = self.problem
         # bf16 holds any narrow element with its block scale.
         held = (BF16, BF16) if problem.descales == "mx" else (self.formats[0], self.formats[1])
@@ -179,65 +154,76 @@ class GemmErrors:
         return total
 
     def predict(self, forms: Sequence[Form], rows: Array) -> Prediction:
-        problem, how = self.problem, by_shortcut(forms)
-        pieces = [list(map(on_host, self._terms(a, b, how))) for a, b in self._bands(rows)]
-        centre, variance, narrow, drift, prints, alike = map(np.concatenate, zip(*pieces, strict=True))
+        problem, how, put = self.problem, by_shortcut(forms), self.device.put
+        has_narrow, replayed = bool(how.keys() & _NARROW_SUMS), bool(how.keys() & _NARROW_SUMS[:2])
+        terms = [self.device.empty(len(rows), problem.n) for _ in range(3 + has_narrow)]
+        prints, alike, of_columns = [], 1, []
+        for at, (tile, a, columns) in self._by_tiles(rows, how, lambda a, b: self._terms(a, b, how)):
+            for whole, part in zip(terms, tile, strict=True):
+                whole[at] = part
+            of_columns.append(columns)
+            if at[1].stop == problem.n:
+                prints.append(prints_of(a.values))
+                alike = max(alike, int(np.unique(np.concatenate(of_columns), return_counts=True)[1].max()))
+                of_columns.clear()
+        centre, variance, drift = terms[:3]
         if problem.has_epilogue:
             # A kernel may start its sums from the addends.
-            size, steps = np.add(*map(np.abs, problem.addends(rows))), 0 if problem.is_exact else problem.k
-            centre, narrow = self._finished(centre, rows), narrow * problem.alpha**2
-            variance = variance * problem.alpha**2 + _FLOAT32_ROUNDING**2 * (steps + 4) * finite(size) ** 2
-            drift = drift * abs(problem.alpha) + constants.CUT_PER_PRODUCT * finite(size) * steps / 4
-        roundings = finite(finite(narrow).sum(1) / finite(variance + narrow).sum(1))[:, None]
-        share: Array | float = 1.0
-        if how.keys() & _NARROW_SUMS[:2]:
-            share = flip_share(finite(variance + drift**2).sum(1), finite(narrow).sum(1))[:, None]
-            share, narrow = np.minimum(share, 1), narrow * np.maximum(share, 1)
-        variance = variance + narrow
-        gain = independent_gain(centre, variance, alike.max(), math.prod(problem.out_shape) // problem.n)
-        along = (lambda places, _: np.full((len(places), 1), alike.max())) if alike.max() > 1 else None
-        replayed = bool(how.keys() & _NARROW_SUMS[:2])
+            size = put(finite(np.add(*map(np.abs, problem.addends(rows)))))
+            centre, steps = self._finished(centre, rows), 0 if problem.is_exact else problem.k
+            variance = variance * problem.alpha**2 + _FLOAT32_ROUNDING**2 * (steps + 4) * size**2
+            drift = drift * abs(problem.alpha) + constants.CUT_PER_PRODUCT * size * steps / 4
+        share, roundings = 1.0, put(np.zeros((len(rows), 1)))
+        if has_narrow:
+            narrow = terms[3] * problem.alpha**2
+            roundings = finite(row_sums(narrow) / row_sums(finite(variance + narrow)))
+            if replayed:
+                flips = flip_share(*(on_host(row_sums(finite(x))) for x in (variance + drift**2, narrow)))
+                share, narrow = put(np.minimum(flips, 1)), narrow * put(np.maximum(flips, 1))
+            variance = variance + narrow
+        gain = independent_gain(centre, variance, alike, math.prod(problem.out_shape) // problem.n)
+        along = (lambda places, _: np.full((len(places), 1), alike)) if alike > 1 else None
         return Prediction(
-            centre, variance, drift, gain, variance, prints, share, roundings, replayed, variance_along=along
+            centre,
+            variance,
+            drift,
+            gain,
+            variance,
+            put(np.concatenate(prints)),
+            share,
+            roundings,
+            replayed,
+            variance_along=along,
         )
 
-    def _terms(self, a: _Side, b: _Side, how: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        left, right = self._operands(a, b, how)
+    def _terms(self, a: Lines, b: Lines, how: Mapping[str, Any]) -> tuple[list[Tensor], Lines, Array]:
+        """The centre, its variance and drift, and any variance of 16-bit sums; A again; and a print of each column."""
+        left, right = a.values, b.values.T
         xp, k, scale = library_of(left), self.problem.k, a.scale * b.scale.T
         product, running = product_and_running(left, right)
-        squares = left**2 @ right**2
+        squares = sums_of_squares(a, b)
         # Each product, or each step of a chain, is rounded to float32.
-        variance = _FLOAT32_ROUNDING**2 * (k + 4) * (running**2 + squares / 2)
+        variance = _FLOAT32_ROUNDING**2 * (k + 4) * (running**2 + squares * 0.5)
         drift = cut_by_matrix_unit(running, squares, k)
         if self.problem.is_exact and self.problem.descales != "block":
             # Integers are summed exactly, and only the steps that follow are rounded.
             is_scaled = self.problem.descales != "none" or self.problem.has_epilogue
             variance, drift = _FLOAT32_ROUNDING**2 * 4 * is_scaled * product**2, 0 * drift
         # Operands that tf32 holds exactly lose nothing by going through a matrix unit.
-        if (
-            FP32 in self.formats
-            and "tf32" not in how
-            and any((rounded(x, TF32) != x).any() for x in (left, right))
-        ):
+        if FP32 in self.formats and "tf32" not in how and not (a.is_tf32 and b.is_tf32):
             # These sums round to nearest. They drift only where the same product is added again and again.
-            repeats = _repeats(on_host(a.elements))[:, None] * _repeats(on_host(b.elements))
-            drift = drift * self.device.put(np.minimum(4 * repeats + 2 / k, 1))
-        narrow = 0 * variance
+            drift = drift * self.device.put(np.minimum(4 * a.repeats[:, None] * b.repeats + 2 / k, 1))
+        narrow = []
         for name in how.keys() & _NARROW_SUMS:
-            total, narrow = how[name].product(left, right)
-            product = product if name == _STATED_SUMS else total
-        # Where float32 may overflow on the way, a careful kernel can give anything.
-        overflows = xp.sqrt(k * squares) * xp.clip(scale, 1, None) >= 2.0**127
-        flushed = k * FP32.min_normal * xp.clip(scale, 1, None) * (squares > 0)
-        columns = prints_of(on_host(right[:: -(-k // 256)]).T)[:, 0]
-        return (
-            product * scale,
-            xp.where(xp.isfinite(squares), xp.where(overflows, np.inf, variance * scale**2), 0),
-            xp.nan_to_num(narrow * scale**2, nan=0, posinf=0),
-            xp.nan_to_num(drift * scale + flushed, nan=0, posinf=0),
-            prints_of(on_host(left)),
-            np.unique(columns, return_counts=True)[1].max(keepdims=True),
-        )
+            total, of_sums = how[name].product(left, right)
+            product, narrow = product if name == _STATED_SUMS else total, [finite(of_sums * scale**2)]
+        largest, variance = xp.clip(scale, 1, np.inf), variance * scale**2
+        if not math.sqrt(k * squares.max()) * largest.max() < _OVERFLOW:
+            # Where float32 may overflow on the way, a careful kernel can give anything.
+            overflows = xp.sqrt(k * squares) * largest >= _OVERFLOW
+            variance = xp.where(xp.isfinite(squares), xp.where(overflows, np.inf, variance), 0)
+        drift = finite(drift * scale + k * FP32.min_normal * largest * (squares > 0))
+        return [product * scale, variance, drift, *narrow], a, prints_of(right[:: -(-k // 256)].T, 1)[:, 0]
 
     def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
         problem = self.problem
@@ -266,10 +252,9 @@ class GemmErrors:
 
     def _likeliest_sums(self, rows: Array, values: Array, halves: list[Format]) -> Iterator[Form]:
         """Of all the usual ways to split K, those whose replay lies closest to a corner of the output."""
-        k, (a, b) = self.problem.k, next(self._bands(rows[:_CORNER]))
-        left, right = self._operands(a, _Side(*(None if x is None else x[:_CORNER] for x in b)), {})
-        scale = on_host(a.scale * b.scale[:_CORNER].T)
-        totals = np.cumsum(on_host(left).T[:, :, None] * on_host(right)[:, None], axis=0)
+        k, (_, a, entry) = self.problem.k, next(tiles(self.problem, rows[:_CORNER], Device(), {}))
+        b = Lines(self.problem, "b", entry, slice(_CORNER), Device(), {})
+        scale, totals = a.scale * b.scale.T, np.cumsum(a.values.T[:, :, None] * b.values.T[:, None], axis=0)
         seen = values[: totals.shape[1], :_CORNER]
         shares = {
             -(-k // (count * tile)) * tile for count in range(2, _MOST_SPLITS + 1) for tile in (1, 8, *_TILES)
@@ -296,11 +281,3 @@ class GemmErrors:
 
 def _through(format: Format, x: Array) -> Array:
     return x.astype(dtype_of(format)).astype(np.float32)
-
-
-def _repeats(lines: Array) -> Array:
-    """For each line, the share of a sample of its values that repeat one which is not zero."""
-    ordered = np.sort(lines[:, :: -(-lines.shape[1] // 16)], axis=1)
-    return np.asarray(
-        ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] != 0)).sum(axis=1) / ordered.shape[1]
-    )

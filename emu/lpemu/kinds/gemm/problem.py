@@ -248,26 +248,36 @@ class Gemm:
             scales = scales * (descale if descale.shape[-1] == 1 else descale[..., k // self.descale_block])
         return scales
 
-    def part(
-        self, rows: Array | slice, columns: Array | slice, entry: tuple[int, ...] | None = None
-    ) -> "Gemm":
-        """The bare product of some rows and columns, of every batch entry or of one, under layout "rcr"."""
+    def lines(self, name: str, lines: Array | slice, entry: tuple[int, ...] | None = None) -> Side:
+        """Some rows of "a" or columns of "b", of every batch entry or of one."""
 
-        def chosen(array: Array, lines: Array | slice) -> Array:
+        def chosen(array: Array) -> Array:
             if entry is not None:
                 array = np.broadcast_to(array, self.matrices + array.shape[-2:])[entry]
             return array if array.shape[-2] == 1 else array[..., lines, :]
 
-        fields: dict[str, Any] = {}
-        for name, (x, descale), lines in zip("ab", self.sides, (rows, columns), strict=True):
-            fields[f"{name}_descale"] = None if descale is None else chosen(descale, lines)
-            if isinstance(x, Quantized):
-                fields[name] = replace(
-                    x, codes=chosen(x.codes, lines), scales=chosen(x.scales, lines), axis=-1
-                )
-            else:
-                fields[name] = chosen(x, lines)
-        return Gemm(**fields, out_format=self.out_format, descale_block=self.descale_block, layout="rcr")
+        x, descale = self.sides["ab".index(name)]
+        return Side(
+            replace(x, codes=chosen(x.codes), scales=chosen(x.scales), axis=-1)
+            if isinstance(x, Quantized)
+            else chosen(x),
+            None if descale is None else chosen(descale),
+        )
+
+    def part(
+        self, rows: Array | slice, columns: Array | slice, entry: tuple[int, ...] | None = None
+    ) -> "Gemm":
+        """The bare product of some rows and columns, of every batch entry or of one, under layout "rcr"."""
+        (a, a_descale), (b, b_descale) = self.lines("a", rows, entry), self.lines("b", columns, entry)
+        return Gemm(
+            a,
+            b,
+            self.out_format,
+            a_descale=a_descale,
+            b_descale=b_descale,
+            descale_block=self.descale_block,
+            layout="rcr",
+        )
 
     def rows_first(self, out: Array) -> Array:
         """An output viewed as [..., M, N]. Applied to such an array, it gives the layout back."""

@@ -52,7 +52,7 @@ def statement(problem: Rope, recipe: ResolvedRope) -> Statement:
 
 class RopeErrors:
     def __init__(self, problem: Rope, device: Device) -> None:
-        self.problem = problem
+        self.problem, self.values_at_once = problem, Device().piece(4)
 
     def forms(self, rows: Array, values: Array, among: Container[str]) -> Iterable[Form]:
         problem = self.problem
@@ -70,12 +70,16 @@ class RopeErrors:
         """The features that pass through count as multiplied by 1."""
         problem, how, put = self.problem, by_shortcut(forms), Device().put
         heads, tokens = np.divmod(rows, problem.tokens)
-        x, cos, sin = put(problem.by_head(problem.x)[tokens, heads]), put(problem.cos), put(problem.sin)
+        x, cos, sin = (
+            put(problem.by_head(problem.x)[tokens, heads]),
+            put(problem.cos[tokens]),
+            put(problem.sin[tokens]),
+        )
         if "tables-16-bit" in how:
             cos, sin = (rounded(t, problem.working_format, bool(how["tables-16-bit"])) for t in (cos, sin))
         first, second = x.copy(), np.zeros_like(x)
-        first[:, : problem.rotated] *= cos[tokens]
-        second[:, : problem.rotated] = x[:, problem.partners] * np.where(problem.leads, -sin, sin)[tokens]
+        first[:, : problem.rotated] *= cos
+        second[:, : problem.rotated] = x[:, problem.partners] * np.where(problem.leads, -sin, sin)
         if (narrow := how.get("products-16-bit")) is not None:
             # The packer of Tensix sends ties away from zero.
             format, nudge = problem.working_format, 1 + 2.0**-40 * narrow.on_tensix
@@ -108,7 +112,7 @@ class RopeErrors:
         # A product may overflow in one careful kernel and not in another.
         may_overflow = (finite(sizes[0]) + finite(sizes[1])) * (1 + narrowest.epsilon) >= narrowest.max
         variance = np.where(may_overflow, np.inf, 0)
-        gain = independent_gain(centre, variance, 1, len(rows))
+        gain = independent_gain(centre, variance, 1, problem.x.size // problem.head_dim)
         # Rows with one table err alike, so none counts as independent.
         return Prediction(
             centre,

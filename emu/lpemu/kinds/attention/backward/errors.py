@@ -24,8 +24,7 @@ from lpemu.kinds.attention.backward.problem import AttentionBackward
 from lpemu.kinds.attention.backward.truth import Step, Sums, steps
 from lpemu.kinds.attention.errors import weight_errors
 from lpemu.kinds.attention.problem import heads_first
-from lpemu.kinds.attention.shortcuts import weight_format
-from lpemu.kinds.attention.truth import sequence_of_rows
+from lpemu.kinds.attention.shortcuts import norms, weight_format
 
 # Two careful kernels are replayed. The second holds P and dS times a factor, so that it rounds them otherwise.
 _SAMPLE_FACTORS = (1.0, math.sqrt(2))
@@ -74,11 +73,11 @@ class _Analysis:
 
     def _noise(self, one: Step) -> _Noise:
         attention, state, format = self.problem.attention, one.state, self.format
-        xp, out = library_of(one.dp), state.weights @ state.v
+        xp, out = library_of(one.dp), state.v.after(state.weights)
         forward, logit_error, _ = weight_errors(attention, state, {})
         # The sum behind dP is as exact as the one behind a logit.
         of_dp = constants.LOGIT_ERROR**2 * (
-            _sums(one.dout**2) * _sums(state.v**2).T + attention.v_dim * one.dp**2
+            _sums(one.dout**2) * state.v.mapped(norms).whole().T ** 2 + attention.v_dim * one.dp**2
         )
         of_out = xp.minimum(step(out, attention.out_format) ** 2 / 12, out**2)
         of_sums = cut_by_matrix_unit(
@@ -114,7 +113,7 @@ class _Analysis:
         largest = library_of(p).nan_to_num(library_of(p).exp(state.peak - state.lse), posinf=1)
         for sample, factor in zip(self.samples, _SAMPLE_FACTORS, strict=True):
             forward = rounded(p / largest * factor, format) * (largest / factor)
-            delta = _sums(one.dout * rounded(forward @ state.v, self.problem.attention.out_format))
+            delta = _sums(one.dout * rounded(state.v.after(forward), self.problem.attention.out_format))
             held_p, held_ds = (
                 rounded(x * factor, format) / factor for x in (p, one.slope * (one.dp - delta))
             )
@@ -126,7 +125,7 @@ class _Analysis:
             return self._in_16_bits[tile]
         sums = self._in_16_bits[tile] = Sums(self.problem)
         attention = self.problem.attention
-        owners = sequence_of_rows(attention).ravel()
+        owners = attention.sequence_of_rows.ravel()
         members = range(attention.heads // attention.kv_heads)
         for one in itertools.chain(*(steps(self.problem, self.device, member) for member in members)):
             queries = attention.sequences[owners[one.rows[0]]].queries
@@ -191,6 +190,11 @@ class _Analysis:
 class _GradientErrors(NamedTuple):
     analysis: _Analysis
     name: str
+
+    @property
+    def values_at_once(self) -> int:
+        """All of them, since any row's `variance_along` costs a pass over the whole problem."""
+        return self.analysis.centre[self.name].size
 
     def _rows(self, sums: Mapping[str, Array], rows: Array) -> Array:
         return sums[self.name].reshape(-1, sums[self.name].shape[-1])[rows]
@@ -259,7 +263,7 @@ def _grid(problem: AttentionBackward, name: str) -> Grid:
     if name == "dsink":
         return Grid(lambda x: x.reshape(1, 1, -1), lambda _, __, head: (head,), "vector", lambda _: name)
     batch_size, heads, extent, dim = attention.codes["qkv".index(name[1])].shape
-    owners = sequence_of_rows(attention)
+    owners = attention.sequence_of_rows
     if name != "dq":
         owners = np.full((batch_size, heads, extent), -1)
         for index, (batch, _, keys) in enumerate(attention.sequences):

@@ -12,7 +12,7 @@ from lpemu.formats.devices import Device, Tensor, library_of, on_host
 from lpemu.kinds.attention.backward.problem import AttentionBackward
 from lpemu.kinds.attention.problem import heads_first
 from lpemu.kinds.attention.shortcuts import Softmax, softmax
-from lpemu.kinds.attention.truth import Band, bands, sequence_of_rows
+from lpemu.kinds.attention.truth import Band, bands
 
 
 class Step(NamedTuple):
@@ -41,21 +41,29 @@ class Step(NamedTuple):
 def steps(problem: AttentionBackward, device: Device, member: int | None = None) -> Iterator[Step]:
     """With `member`, only that one of each KV head's query heads."""
     attention = problem.attention
-    group, live = attention.heads // attention.kv_heads, sequence_of_rows(attention) >= 0
+    group, live = attention.heads // attention.kv_heads, attention.sequence_of_rows >= 0
     douts, done = heads_first(problem.dout, attention.out_layout), 0
     for own in range(group) if member is None else [member]:
         rows = np.flatnonzero(live & (np.arange(attention.heads) % group == own)[:, None])
         for band in bands(attention, rows, device):
             state, chosen = softmax(attention, band, {}, device), rows[band.places]
-            xp, dout = library_of(state.v), device.put(douts[np.unravel_index(chosen, live.shape)])
-            dp, slope = dout @ state.v.T, state.weights
+            xp, dout = library_of(state.lse), device.put(douts[np.unravel_index(chosen, live.shape)])
+            dp, slope = state.v.dots(dout), state.weights
             if attention.softcap is not None:
-                slope = slope / xp.cosh(state.q @ state.k.T / attention.softcap) ** 2
+                slope = slope / xp.cosh(state.k.dots(state.q) / attention.softcap) ** 2
             # Summed over the keys, so that a row with one key has a dS of exactly zero.
             delta = (state.weights * dp).sum(axis=1, keepdims=True)
             sink_weight = xp.nan_to_num(xp.exp(band.sink - state.lse), nan=0)
             yield Step(
-                chosen, band, state, dout, dp, delta, sink_weight, slope, state.k * attention.softmax_scale
+                chosen,
+                band,
+                state,
+                dout,
+                dp,
+                delta,
+                sink_weight,
+                slope,
+                state.k.whole() * attention.softmax_scale,
             )
             done += len(chosen)
             if len(rows) > len(chosen) and member is None:

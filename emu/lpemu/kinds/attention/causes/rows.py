@@ -10,7 +10,7 @@ from lpemu.formats.blocks import Quantized
 from lpemu.judge.noise import finite
 from lpemu.kinds.attention.mask import Visible, visible
 from lpemu.kinds.attention.problem import Attention, heads_first
-from lpemu.kinds.attention.truth import bias_of, elements_of, sequence_of_rows, softmax_with_sink
+from lpemu.kinds.attention.truth import bias_of, elements_of, softmax_with_sink
 
 
 def places_of(problem: Attention, index: int, count: int) -> Array:
@@ -38,7 +38,7 @@ class Rows:
 
     def __init__(self, problem: Attention, sample: Sample) -> None:
         self.problem, self.sample = problem, sample
-        self.index = int(sequence_of_rows(problem).ravel()[sample.rows[0]])
+        self.index = int(problem.sequence_of_rows.ravel()[sample.rows[0]])
         _, queries, keys = problem.sequences[self.index]
         _, self.heads, positions = np.unravel_index(sample.rows, problem.lse_shape)
         self.queries, self.keys = positions - queries.start, keys.length
