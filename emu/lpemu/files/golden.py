@@ -27,6 +27,7 @@ from lpemu.files.fields import restore, restore_fields, store, store_fields
 from lpemu.files.safetensors_file import Header, from_payload, payload, read_header, serialize, tag_for
 from lpemu.files.stored import PathLike, regular_file
 from lpemu.formats.arrays import Array
+from lpemu.formats.operands import adopting
 
 VERSION = 2
 # The checksum is the header's first value, so that its 64 digits always lie here.
@@ -166,7 +167,8 @@ def _restored(header: Header, data: Array) -> Golden:
     metadata = {key.removeprefix("lpemu."): value for key, value in header.metadata.items()}
     tensors = {name: from_payload(data[x.start : x.stop], x) for name, x in header.entries.items()}
     kind, expected = get_kind(metadata["kind"]), json.loads(metadata["expected"])
-    problem = restore_fields(kind, json.loads(metadata["problem"]), tensors)
+    with adopting():
+        problem = restore_fields(kind, json.loads(metadata["problem"]), tensors)
     recipe, version = None, int(metadata["version"])
     if kind.emulation is not None:
         fields = kind.emulation.migrated(json.loads(metadata["recipe"]), version)

@@ -1,5 +1,8 @@
 """The operands of a product as users hold them: floats, integers, or codes with block scales."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import ml_dtypes
@@ -13,6 +16,17 @@ from lpemu.formats.record import E8M0, FP16, FP32, UE4M3, Format, get_format
 from lpemu.formats.swizzle import unswizzle_scales
 
 _AS_BYTES = {np.dtype(ml_dtypes.int4): np.int8, np.dtype(ml_dtypes.uint4): np.uint8}
+_copies = ContextVar("copies operands", default=True)
+
+
+@contextmanager
+def adopting() -> Iterator[None]:
+    """Problems that are made inside keep the operands that they are given. It is for those that nobody else holds."""
+    token = _copies.set(False)
+    try:
+        yield
+    finally:
+        _copies.reset(token)
 
 
 def is_torchao(value: Any) -> bool:
@@ -41,9 +55,9 @@ def own_operand(given: Any, what: str) -> Array | Quantized:
     if is_torchao(given):
         given = from_torchao(given)
     if isinstance(given, Quantized):
-        return given.copy()
+        return given.copy() if _copies.get() else given
     array = as_array(given, what)
-    return array.astype(_AS_BYTES.get(array.dtype, array.dtype), order="C")
+    return array.astype(_AS_BYTES.get(array.dtype, array.dtype), order="C", copy=_copies.get())
 
 
 def is_integer(operand: Array | Quantized) -> bool:

@@ -14,7 +14,8 @@ from lpemu.judge.shortcuts import SHORTCUTS
 from lpemu.judge.statistics import Examination
 
 # Whether an error has some pattern shows in this many values.
-_TELLING_VALUES = 1 << 19
+_TELLING_VALUES = 1 << 18
+_REPLAYED_AT_ONCE = 1 << 17
 
 
 class Examiner:
@@ -39,13 +40,20 @@ class Examiner:
     def _runs(
         self, taken: Sequence[Taken], trusted: Container[str], output: Callable[[Prediction], Array] | None
     ) -> Iterator[tuple[Observed, Prediction]]:
-        def run(at: slice) -> tuple[Observed, Prediction]:
-            seen, prediction = self.observed.rows(at), self.predictor(taken, at, trusted)
-            return seen._replace(values=output(prediction), summary=None) if output else seen, prediction
+        columns, is_replayed = self.observed.values.shape[1], not all(one.form.exact for one in taken)
 
-        runs = pieces(len(self.rows), self.observed.values.shape[1], self.predictor.errors.values_at_once)
-        for at in progress.counted("judging the output", runs) if len(runs) > 1 else runs:
-            yield run(at)
+        def runs(band: slice) -> Iterator[tuple[Observed, Prediction]]:
+            predicted, observed = self.predictor.by_runs(taken, band, trusted), self.observed.rows(band)
+            # A replay's error is worked in on the host, with many arrays at once.
+            for at in pieces(
+                len(observed.values), columns, _REPLAYED_AT_ONCE if is_replayed else observed.values.size
+            ):
+                seen, prediction = observed.rows(at), predicted(at)
+                yield seen._replace(values=output(prediction), summary=None) if output else seen, prediction
+
+        bands = pieces(len(self.rows), columns, self.predictor.errors.values_at_once)
+        for band in progress.counted("judging the output", bands) if len(bands) > 1 else bands:
+            yield from runs(band)
 
     def enough_of(self, flags: Array | None = None) -> Array:
         """The places of the flagged rows, or of all. Where these are many, evenly spread ones stand for them."""

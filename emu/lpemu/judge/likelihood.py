@@ -43,7 +43,7 @@ def _misfit(observed: Observed, prediction: Prediction, drift: Array | float) ->
     ):
         sigma = (prediction.summary_limit + prediction.summary_rounding) / sigmas(1)
         misfit += finite(cost(((observed.summary - prediction.summary) / sigma) ** 2) + np.log(sigma))[:, 0]
-    return finite(misfit)
+    return np.asarray(finite(misfit))
 
 
 def fitted_strength(shift: Array, error: Array, careful: Array) -> float:

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from statistics import NormalDist
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from lpemu.formats.arrays import Array
 from lpemu.formats.devices import Device, Tensor, all_finite, library_of, on_host, step
 from lpemu.formats.record import Format
 from lpemu.judge import constants
-
-T = TypeVar("T", bound=Tensor)
 
 
 def sigmas(count: int) -> float:
@@ -31,11 +28,10 @@ def flip_share(nudge: Array, rounding: Array) -> Array:
     return share
 
 
-def finite(values: T) -> T:
+def finite(values: Tensor) -> Tensor:
     xp = library_of(values)
     is_finite = xp.isfinite(values)
-    kept: T = values if is_finite.all() else xp.where(is_finite, values, 0)
-    return kept
+    return values if is_finite.all() else xp.where(is_finite, values, 0)
 
 
 def row_sums(*factors: Tensor) -> Tensor:

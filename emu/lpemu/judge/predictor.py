@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from lpemu.judge.noise import careful_variance, finite, flip_share, row_sums, si
 from lpemu.judge.shortcuts import SHORTCUTS
 
 OUTPUT_TRUNCATED = Form("output-truncated")
-_VALUES_KEPT, _REPLAYED_VALUES_KEPT = 1 << 18, 1 << 21
+_VALUES_KEPT, _REPLAYED_VALUES_KEPT = 1 << 18, 1 << 20
 
 
 class Taken(NamedTuple):
@@ -59,18 +59,30 @@ class Predictor:
         self, taken: Sequence[Taken], places: Array | slice, trusted: Container[str] = SHORTCUTS
     ) -> Prediction:
         """What a replay leaves open is allowed in full only for the `trusted` shortcuts."""
-        exact, rows = exact_forms(taken), self.rows[places]
+        return self.by_runs(taken, places, trusted)(slice(0, None))
+
+    def by_runs(
+        self, taken: Sequence[Taken], places: Array | slice, trusted: Container[str]
+    ) -> Callable[[slice], Prediction]:
+        """Does the products for all these places now, and the rest for any run of them when it is asked for."""
+        exact = exact_forms(taken)
         if not exact and isinstance(places, slice) and self._whole:
-            prediction = self._whole.rows(places)
+            base = self._whole.rows(places)
         else:
-            prediction = self._with_exact(exact, rows)
-        for one in taken:
-            if not one.form.exact:
-                shifts = self.shifts(exact, one.form, places)
-                prediction = self.shifted(prediction.on_host(), one, *shifts, one.form.shortcut in trusted)
-        if any(one.form == OUTPUT_TRUNCATED for one in taken):
-            return dataclasses.replace(prediction, rounding="toward_zero")
-        return prediction
+            base = self._with_exact(exact, self.rows[places])
+        inexact = [(one, *self.shifts(exact, one.form, places)) for one in taken if not one.form.exact]
+
+        def of_run(at: slice) -> Prediction:
+            prediction = base.rows(at)
+            for one, shift, of_summary in inexact:
+                of_summary = None if of_summary is None else of_summary[at]
+                is_trusted = one.form.shortcut in trusted
+                prediction = self.shifted(prediction.on_host(), one, shift[at], of_summary, is_trusted)
+            if any(one.form == OUTPUT_TRUNCATED for one in taken):
+                return dataclasses.replace(prediction, rounding="toward_zero")
+            return prediction
+
+        return of_run
 
     def _with_exact(self, forms: tuple[Form, ...], rows: Array) -> Prediction:
         key = forms, rows.tobytes()

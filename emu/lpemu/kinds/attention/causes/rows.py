@@ -66,7 +66,7 @@ class Rows:
 
     def real(self, name: str, heads: Array | int, positions: Array | slice) -> Array:
         elements, descale = elements_of(self.problem, name, self.index, heads, positions)
-        return finite(elements.astype(np.float64) * descale)
+        return np.asarray(finite(elements.astype(np.float64) * descale))
 
     def scores_with(self, k: dict[int, Array], dims: slice = slice(None)) -> Array:
         scores = np.empty((len(self.q), len(next(iter(k.values())))))
@@ -100,9 +100,9 @@ class Rows:
         problem, slots = self.problem, slots_of(self.problem, name, kv_head)
         descale = getattr(problem, f"{name}_descale")
         if np.ndim(descale) < 3:
-            return finite(slots * problem.descale_along(name, self.index)[kv_head, 0])
-        if problem.block_table is None:
-            return finite(
-                slots * heads_first(problem.descales_of(name), problem.layout)[:, kv_head].reshape(-1, 1)
-            )
-        return finite(slots * descale[:, kv_head].repeat(problem.kv_block, axis=-1).reshape(-1, 1))
+            descale = problem.descale_along(name, self.index)[kv_head, 0]
+        elif problem.block_table is None:
+            descale = heads_first(problem.descales_of(name), problem.layout)[:, kv_head].reshape(-1, 1)
+        else:
+            descale = descale[:, kv_head].repeat(problem.kv_block, axis=-1).reshape(-1, 1)
+        return np.asarray(finite(slots * descale))

@@ -34,7 +34,7 @@ class Product:
     def whole(self, name: str) -> Array:
         """All lines of this matrix of "a" or "b"."""
         rows, columns = (slice(None), slice(1)) if name == "a" else (slice(1), slice(None))
-        return finite(self.problem.part(rows, columns, self.entry(self.matrix)).real_values(name))
+        return np.asarray(finite(self.problem.part(rows, columns, self.entry(self.matrix)).real_values(name)))
 
     def out(self, a: Array | None = None, b: Array | None = None) -> Array:
         out: Array = self.problem.alpha * (self.a if a is None else a) @ (self.b if b is None else b).T

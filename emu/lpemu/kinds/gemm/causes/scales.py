@@ -31,7 +31,7 @@ class _Scales(NamedTuple):
         return own
 
     def factors(self, used: Array, k: int) -> Array:
-        return finite(used / self.own(self.stored))[:, np.arange(k) // self.block]
+        return np.asarray(finite(used / self.own(self.stored))[:, np.arange(k) // self.block])
 
 
 def _scales_of(product: Product, name: str) -> _Scales | None:
