@@ -1,4 +1,4 @@
-"""The bugs behind the figures in docs/faults.md."""
+"""The bugs behind the figures in docs/measurements.md."""
 
 from benchmarks.bugs import cases
 from benchmarks.bugs.record import Bug
