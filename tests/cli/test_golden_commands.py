@@ -204,3 +204,26 @@ def test_verify_and_check_notice_bits_that_this_release_would_not_give(lpemu, ca
     run = lpemu("check older out.npy --exact")
     assert run.status == 1
     assert "other bits than the golden file" in run.out
+
+
+def test_a_narrow_paged_cache_has_the_bits_of_its_gathered_twin(lpemu):
+    cache = "--cache-format int8 --cache-scales head --page-size 16"
+    assert lpemu(f"golden attention --queries 1 --keys 90 --dim 32 {cache} -o case").status == 0
+    golden = lp.load("case")
+    paged, twin = golden.problem, golden.problem.gathered
+    assert (paged.k.dtype, paged.k.shape[2], twin.k_descale.shape[:2]) == (np.int8, 16, (2, 2))
+    assert twin.block_table is None
+    assert lp.check(paged, lp.emulate(twin, "ck-gfx1250").out, golden.recipe).exact
+
+
+def test_a_backward_case_with_a_sink_has_four_gradients(lpemu):
+    assert lpemu(f"golden attention-backward {SMALL} --mask b --sink auto -o case").status == 0
+    assert lp.load("case").problem.outputs.keys() == {"dq", "dk", "dv", "dsink"}
+
+
+def test_an_automatic_tensor_scale_sends_the_peak_to_the_largest_code_and_scale(lpemu):
+    assert lpemu("golden quantize --format e2m1 --scales nvfp4 --tensor-scale auto -o case").status == 0
+    problem = lp.load("case").problem
+    assert problem.tensor_scale == pytest.approx(np.abs(problem.x.astype(float)).max() / (6 * 448))
+    assert lpemu("export case -o raw").status == 0
+    assert Path("raw/expected_codes.bin").stat().st_size == problem.x.size // 2

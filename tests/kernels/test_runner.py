@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import lpemu as lp
 from lpemu.kernels.build import build
 from lpemu.kernels.errors import KernelError
 from lpemu.kernels.runner import Output, launch
@@ -75,3 +76,18 @@ def test_a_hang_is_reported_and_the_next_launch_works(binary):
 def test_bad_launches_are_refused(binary, entry, grid, arguments, error, message):
     with pytest.raises(error, match=message):
         launch(binary, entry, grid, 1, arguments)
+
+
+def test_a_users_kernel_on_the_shipped_headers_gives_the_targets_bits(compiler, tmp_path):
+    compiler("host")
+    (source := tmp_path / "tile.hip").write_text("""
+#include "matrix.h"
+KERNEL(tile, WAVE, const u8* a, const u8* b, float* out) {
+  Accumulator acc = {};
+  for (int k = 0; k < 64; k += STEP<BF16>) multiply_add<BF16, BF16>(acc, {a, 128}, {b, 128}, k);
+  for (int s = 0; s < acc.SLOTS; ++s) out[16 * acc.row(s) + acc.column(s)] = acc.slot[s];
+}""")
+    binary = build(source, "gfx942", "host")
+    a, b = lp.cast(np.random.default_rng(0).standard_normal((2, 16, 64)), "bf16")
+    (out,) = launch(binary, "tile", 1, binary.arch.wave, [a, b, Output((16, 16), np.float32)])
+    np.testing.assert_array_equal(out, lp.matmul(a, b.T, target="gfx942"))

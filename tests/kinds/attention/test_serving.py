@@ -282,3 +282,12 @@ def test_sdpa_takes_torchs_causal_bias_and_refuses_a_positional_dropout():
     assert np.allclose(lp.truth(lp.sdpa(q, k, v, causal_lower_right(3, 9), dropout_p=0.0)).out, expected)
     with pytest.raises(TypeError, match="dropout_p has no place"):
         lp.sdpa(q, k, v, None, 0.0, True)
+
+
+def test_latent_attention_takes_v_as_a_view_of_the_cache():
+    q, cache, scale = normal(0, 1, 16, 576), normal(1, 4, 64, 1, 576), 192**-0.5
+    problem = lp.varlen_attention(
+        q, cache, cache[..., :512], [0, 1], seqused_k=[100], block_table=[[3, 1]], softmax_scale=scale
+    )
+    keys = cache[[3, 1]].reshape(128, 576)[:100].float()
+    lp.assert_ok(problem, ((q.float() @ keys.T * scale).softmax(-1) @ keys[:, :512]).bfloat16())
