@@ -95,6 +95,8 @@ class Prediction:
     tainted: Tensor = False
     # The size of the largest products whose codes a replay cannot know.
     unknown_products: Tensor = 0.0
+    # How many columns are equal, so that any rounding of their sums is one and the same.
+    equal_columns: int = 1
     rounding: KernelRounding = "nearest_even"
     # [rows, 1]. A second output that sums each row up: the logarithm of what divides the row. How far float32 may
     # move it, and how much further a sum of rounded weights may.

@@ -77,7 +77,7 @@ class Accuracy(NamedTuple):
 
 
 def _percent(share: float) -> str:
-    return f"{share:.1e}" if 0 < share < 1e-5 else f"{100 * share:.3g}%" if share < 10 else "over 1,000%"
+    return f"{100 * share:.3g}%" if share < 10 else "over 1,000%"
 
 
 @dataclass(frozen=True, repr=False)
@@ -144,7 +144,8 @@ class Verdict:
         elif self.status == "blind":
             headline = f"BLIND: {self.reason}. Change the inputs, scales or mask"
         else:
-            how = "same bits as the emulation" if self.exact else f"uses {self.margin:.0%} of its limits"
+            source = "the emulation" if self.evidence else "the definition"
+            how = f"same bits as {source}" if self.exact else f"uses {self.margin:.0%} of its limits"
             headline = f"PASS: {how}" + (f", with {' and '.join(self.shortcuts)}" if self.shortcuts else "")
         if self.sample is not None:
             headline += (

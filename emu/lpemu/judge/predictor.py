@@ -161,7 +161,13 @@ class Predictor:
             row_sums(shift, shift) * max(taken.strength, taken.doubt) ** 2, finite(replayed).sum(1)[:, None]
         )
         total = prediction.variance + variance + np.maximum(nudged - 1, 0) * replayed
-        total = total + (taken.form.grain * prediction.unknown_products) ** 2
+        unknown = (taken.form.grain * prediction.unknown_products) ** 2
+        total = total + unknown
+        if prediction.equal_columns > 1:
+            shared = (prediction.equal_columns - 1) * row_sums(
+                gain.direction, gain.direction, finite(unknown)
+            )
+            sigma = np.sqrt(sigma**2 + shared)
         usual = prediction.share * prediction.variance + variance + nudged * replayed
         inner, growth = prediction.variance_along, finite(total).sum(1) / finite(prediction.variance).sum(1)
         summary, summary_limit = prediction.summary, prediction.summary_limit

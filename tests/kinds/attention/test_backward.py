@@ -123,3 +123,14 @@ def test_what_has_no_gradients_is_refused():
         lp.AttentionBackward(lp.sdpa(x, x, x), x / 0)
     with pytest.raises(ValueError, match="recipe is given"):
         lp.check(lp.AttentionBackward(lp.sdpa(x, x, x), x), (x, x, x), "torch-flash-sm90")
+
+
+@pytest.mark.parametrize("seed", [149, 237])
+def test_16_bit_sums_of_equal_columns_pass_but_hide_no_gain(seed):
+    """The dO of `out.sum().backward()` makes all of dv's columns round alike."""
+    from benchmarks.verdicts.serving import case
+
+    problem, (dq, dk, dv) = case("flash-backward", seed, "cpu")
+    assert (problem.dout == 1).all()
+    assert lp.assert_ok(problem, (dq, dk, dv)).shortcuts == ("accumulator-16-bit",)
+    assert lp.check(problem, (dq, dk, dv * 1.02)).status == "fail"

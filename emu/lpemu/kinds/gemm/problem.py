@@ -30,6 +30,10 @@ class Side(NamedTuple):
     descale: Array | None
 
 
+# A Side whose integers are not yet widened, and their zero point.
+_Stored = tuple[Array | Quantized, Array | None, Array | None]
+
+
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Gemm:
     """a[..., M, K] @ b[..., K, N]. Leading axes are batches, and broadcast.
@@ -214,7 +218,7 @@ class Gemm:
         """The finest scaling on either operand."""
         if isinstance(self.a, Quantized) or isinstance(self.b, Quantized):
             return "mx"
-        given = [side.descale for side in self.sides if side.descale is not None]
+        given = [descale for _, descale, _ in self._by_lines if descale is not None]
         if any(descale.shape[-1] > 1 for descale in given):
             return "block"
         return "row" if any(descale.size > 1 for descale in given) else "tensor" if given else "none"
@@ -226,7 +230,11 @@ class Gemm:
 
     @functools.cached_property
     def sides(self) -> tuple[Side, Side]:
-        return self._side("a"), self._side("b")
+        return self.lines("a", slice(None)), self.lines("b", slice(None))
+
+    @functools.cached_property
+    def _by_lines(self) -> tuple[_Stored, _Stored]:
+        return self._stored("a"), self._stored("b")
 
     def real_values(self, name: str) -> Array:
         """The rows of "a" or the columns of "b" with their scales applied, as float64 [..., lines, K]."""
@@ -256,13 +264,16 @@ class Gemm:
                 array = np.broadcast_to(array, self.matrices + array.shape[-2:])[entry]
             return array if array.shape[-2] == 1 else array[..., lines, :]
 
-        x, descale = self.sides["ab".index(name)]
-        return Side(
-            replace(x, codes=chosen(x.codes), scales=chosen(x.scales), axis=-1)
-            if isinstance(x, Quantized)
-            else chosen(x),
-            None if descale is None else chosen(descale),
-        )
+        x, descale, zero_point = self._by_lines["ab".index(name)]
+        descale = None if descale is None else chosen(descale)
+        if isinstance(x, Quantized):
+            return Side(replace(x, codes=chosen(x.codes), scales=chosen(x.scales), axis=-1), descale)
+        if not is_integer(x):
+            return Side(chosen(x), descale)
+        values = chosen(x).astype(np.float32)
+        if zero_point is not None:
+            values -= chosen(zero_point).take(np.arange(self.k) // self.descale_block, -1, mode="clip")
+        return Side(widened(values, wide_format(self.a, self.b)), descale)
 
     def part(
         self, rows: Array | slice, columns: Array | slice, entry: tuple[int, ...] | None = None
@@ -283,7 +294,7 @@ class Gemm:
         """An output viewed as [..., M, N]. Applied to such an array, it gives the layout back."""
         return out if self.layout[2] == "r" else out.mT
 
-    def _side(self, name: str) -> Side:
+    def _stored(self, name: str) -> _Stored:
         given, descale = getattr(self, name), getattr(self, f"{name}_descale")
 
         def k_last(array: Array) -> Array:
@@ -305,12 +316,12 @@ class Gemm:
                 else factors[..., np.arange(lines) // self.descale_block, :]
             )
 
-        if is_integer(given):
-            elements = elements.astype(np.float32)
-            if (zero_point := getattr(self, f"{name}_zero_point")) is not None:
-                elements -= by_line(zero_point).take(np.arange(self.k) // self.descale_block, -1, mode="clip")
-            elements = widened(elements, wide_format(self.a, self.b))
-        return Side(elements, None if descale is None else by_line(descale))
+        zero_point = getattr(self, f"{name}_zero_point")
+        return (
+            elements,
+            None if descale is None else by_line(descale),
+            None if zero_point is None else by_line(zero_point),
+        )
 
     def _operand(self, name: str, given: Any, zero_point: Any) -> Array | Quantized:
         operand = own_operand(given, name)

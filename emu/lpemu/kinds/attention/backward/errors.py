@@ -162,12 +162,15 @@ class _Analysis:
                 else:
                     along.add(one, dv=_sums(noise.p.T * (unit @ one.dout.T) ** 2))
         for name, unit in units.items():
-            # Equal columns, as from a dO of ones, round alike.
-            totals = self.centre[name].sum(axis=(0, 1, 2)).astype(np.float32)
-            along[name] += np.unique(totals, return_counts=True)[1].max() * (
-                unit**2 * self.of_groups[name]
-            ).sum(axis=-1, keepdims=True)
+            along[name] += self.equal_columns(name) * (unit**2 * self.of_groups[name]).sum(
+                axis=-1, keepdims=True
+            )
         return along
+
+    def equal_columns(self, name: str) -> int:
+        """As from a dO of ones. They round alike."""
+        totals = self.centre[name].sum(axis=(0, 1, 2)).astype(np.float32)
+        return int(np.unique(totals, return_counts=True)[1].max())
 
     @functools.cached_property
     def directions(self) -> dict[str, Array]:
@@ -254,6 +257,7 @@ class _GradientErrors(NamedTuple):
             prints=np.hstack([finite(x / np.sqrt(formula)) @ signs for x in samples]),
             # The RMS of a sum that runs from zero to the centre.
             unknown_products=np.sqrt(centre**2 / 3 + self._rows(analysis.squares, rows) / 2),
+            equal_columns=analysis.equal_columns(self.name),
             variance_along=None if self.name == "dsink" else variance_along,
         )
 
