@@ -26,6 +26,8 @@ from lpemu.native.spread import spread
 
 # Any share would do, as the inequalities hold for each.
 _FAR_ROWS = 1 / 8
+# The elements' tests hold some 25 arrays at once, and a GPU may have little memory to spare.
+_MOST_VALUES = 1 << 22
 
 
 class Test(NamedTuple):
@@ -60,7 +62,7 @@ class Examination:
 
     def _take(self, seen: Observed, prediction: Prediction, first: int) -> None:
         device = Device.holding(prediction.centre)
-        runs = pieces(len(seen.values), self.columns, device.piece())
+        runs = pieces(len(seen.values), self.columns, min(device.piece(), _MOST_VALUES))
 
         def figures(at: slice) -> Figures:
             part = prediction if len(runs) == 1 else prediction.rows(at)

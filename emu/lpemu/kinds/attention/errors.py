@@ -33,7 +33,7 @@ from lpemu.kinds.attention.truth import Band, bands, cache_of, weighted_sum
 from lpemu.native.spread import spread
 
 # Waves are sampled in pairs. The first pair tells whether any more are needed.
-_WAVE_PAIRS, _PRINT_WIDTH = 8, 32
+_WAVE_PAIRS, _PRINT_WIDTH, _TELLING_ROWS = 8, 32, 32
 
 
 class _Terms(NamedTuple):
@@ -215,6 +215,21 @@ def _signs(keys: int, device: Device) -> Tensor:
     return _as(signs, library_of(signs).float32)
 
 
+def _are_independent(ratios: Tensor, z: float) -> bool:
+    """Whether sampled variances fit the formula: in the whole band, in each run of rows, and in each row."""
+    found = finite(on_host(ratios))
+    worst, runs = (
+        found.max(axis=1),
+        np.array_split(np.arange(len(found)), max(len(found) // _TELLING_ROWS, 1)),
+    )
+    return bool(
+        2 * len(found) >= _TELLING_ROWS
+        and found.mean(axis=0).max() < 1 + 8 / math.sqrt(len(found))
+        and all(worst[run].mean() < 1 + 8 / math.sqrt(len(run)) for run in runs)
+        and worst.max() < z**2
+    )
+
+
 def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any], z: float) -> _Terms:
     xp, format = library_of(state.lse), weight_format(problem, how)
     w, v = _finite(state.weights), state.v.mapped(_finite)
@@ -255,16 +270,10 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
         if count <= 2:
             unit = _as(deltas * _finite(1 / xp.sqrt(weight_variance)), xp.float32)
             prints.append(_as(unit @ signs, xp.float64))
-        excess = (
-            xp.maximum(_finite(together / gain_variance), _finite(sum_together / weight_variance)) / count
-        )
         coherence = _finite(noise_together / (variance + expected * 1e-9)).mean(axis=1, keepdims=True) / count
-        excess = xp.maximum(excess, coherence)
-        if (
-            count == 2
-            and len(w) >= 16
-            and excess.mean() < 1 + 8 / math.sqrt(len(w))
-            and xp.amax(excess) < z**2
+        if count == 2 and _are_independent(
+            xp.hstack([together / gain_variance / count, sum_together / weight_variance / count, coherence]),
+            z,
         ):
             together, sum_together, noise_together, coherence = 0 * lost, 0 * lost, 0 * o, 0 * lost
             break
