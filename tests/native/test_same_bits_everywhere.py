@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import lpemu as lp
+from benchmarks.conversions import AVX2_ONLY
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,7 +26,14 @@ def digest():
     problem = lp.random_attention(1, queries=300, keys=500, mask="b:128,0,4", sink=True, bias="alibi")
     faint = lp.Attention(problem.q, problem.k, problem.v, scale=1e-5, v_descale=2.0**-130, out_format="fp32")
     attention = lp.emulate(problem, "ck-gfx1250")
+    # Every bf16 value, and so every tie of a narrower format, with the float32 on either side of it.
+    edges = ((np.arange(2**16)[:, None] << 16) + [-1, 0, 1, 2**15]).astype(np.uint32).view(np.float32)
+    blocks = lp.quantize(edges.reshape(-1, 32), "e4m3fn")
     results = [
+        *(lp.encode(edges, name) for name in ("e4m3fn", "e4m3fnuz", "e5m2", "fp16", "bf16")),
+        lp.encode(edges[~np.isnan(edges)], "e2m1"),
+        blocks.codes,
+        blocks.scales,
         subnormal,
         lp.quantize(tiny, "e4m3fn").codes,
         *(lp.matmul(a, a.T, target=target) for target in ("sm90", "gfx1250", "gfx1201")),
@@ -76,17 +84,12 @@ def test_flush_to_zero_changes_nothing_and_is_left_set(expected, require):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 extension")
 def test_a_cpu_with_only_avx2(expected):
-    avx2_only = {
-        "NUMBA_CPU_NAME": "haswell",
-        "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c,+bmi2",
-        "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
-    }
     program = (
         "from lpemu.native.simd import HAS_AVX512; assert not HAS_AVX512;"
         "from tests.native.test_same_bits_everywhere import digest; print(digest())"
     )
     run = subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | avx2_only, cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-c", program], env=os.environ | AVX2_ONLY, cwd=ROOT, capture_output=True, text=True
     )
     assert run.stdout.strip() == expected, run.stderr
 

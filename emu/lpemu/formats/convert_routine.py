@@ -1,4 +1,6 @@
-"""Routines that encode, decode and find the largest magnitude of each block. Rounding only moves bits."""
+"""Routines that encode, decode and find the largest magnitude of each block."""
+
+import numpy as np
 
 from lpemu.formats.codec import DOWN, NEAREST_AWAY, NEAREST_EVEN, STOCHASTIC, UP
 from lpemu.formats.jobs import EncodeJob, Encoder, LookUpJob, PeakJob, Source
@@ -112,6 +114,33 @@ def _codes(bits: Block, words: Block, count: int, fraction_bits: int, bias: int,
 
 
 @compiled
+def _is_usual(encoder: Encoder) -> bool:
+    """Whether `_usual_codes` serves."""
+    is_plain = encoder.has_zero and encoder.sign_bit > 0 and encoder.padding_bits == 0
+    fits = 0 < encoder.mantissa_bits < 23 and encoder.min_exponent <= 0
+    return is_plain and fits and encoder.rounding == NEAREST_EVEN
+
+
+@compiled
+def _usual_codes(x: Block, job: EncodeJob) -> Block:
+    """`_codes` in half the instructions, and with so few constants that AVX2's 16 registers hold them."""
+    encoder, magnitude = job.encoder, view(abs(x), i32)
+    shift, smallest_normal = 23 - encoder.mantissa_bits, (encoder.min_exponent + 127) << 23
+    rebased = magnitude + ((1 << 23) - smallest_normal + (1 << (shift - 1)) - 1)
+    normal = (rebased + ((magnitude >> shift) & 1)) >> shift
+    # Adding a power of two whose last place is the subnormals' step lets the CPU round them.
+    anchor = full(smallest_normal + (shift << 23), i32, 1)
+    subnormal = view(abs(x) + view(anchor, f32), i32) - anchor
+    code = minimum(where(magnitude < smallest_normal, subnormal, normal), encoder.overflow_code)
+    if encoder.nan_code < 0 and any_lane(x != x):
+        job.refused[0] = 1
+    sign = (view(x, i32) >> 31) & encoder.sign_bit
+    if not encoder.has_negative_zero:
+        sign = where(code == 0, 0, sign)
+    return where(x != x, encoder.nan_code, code) | sign
+
+
+@compiled
 def _write_codes(job: EncodeJob, offset: int, codes: Block, count: int) -> None:
     if job.encoder.code_bytes == 1:
         _write(job.codes, offset, convert(codes, u8), count)
@@ -143,16 +172,24 @@ def _factors(factors: Pointer, item: int, inner: int, index: int) -> Block:
     return _read(factors, item * inner + index, inner - index)
 
 
+@compiled
+def _scaled_float32(job: EncodeJob, item: int, offset: int, index: int, count: int) -> Block:
+    x = _read_float32(job.source, offset + index, count)
+    return x * _factors(pointer_to(job.factors, 0, f32), item, job.source.inner, index) if job.scaled else x
+
+
 def encode_narrow(job: EncodeJob, start: int, stop: int) -> None:
     """From float32, to a format that has no normal values below float32's. Not stochastic."""
     offset, position = _first_item(job.source, start)
     for item in range(start, stop):
         runs, length, position = _runs(job.source, position)
         for _ in range(runs):
-            for index in range(0, length, LANES):
-                x = _read_float32(job.source, offset + index, length - index)
-                if job.scaled:
-                    x *= _factors(pointer_to(job.factors, 0, f32), item, job.source.inner, index)
+            usual = length - length % LANES if _is_usual(job.encoder) else 0
+            for index in range(0, usual, LANES):
+                x = _scaled_float32(job, item, offset, index, LANES)
+                _write_codes(job, offset + index, _usual_codes(x, job), LANES)
+            for index in range(usual, length, LANES):
+                x = _scaled_float32(job, item, offset, index, length - index)
                 codes = _codes(view(x, i32), full(0, i32, 1), length - index, 23, 127, job)
                 _write_codes(job, offset + index, codes, length - index)
             offset += length
@@ -179,12 +216,25 @@ def encode_wide(job: EncodeJob, start: int, stop: int) -> None:
             offset += length
 
 
+@compiled
+def _narrow_peak(source: Source, offset: int, length: int) -> float:
+    """In 32-bit lanes, since AVX2 has no maximum of 64-bit integers."""
+    peak = full(0, i32, 1)
+    for index in range(0, length, LANES):
+        peak = maximum(peak, view(abs(_read_float32(source, offset + index, length - index)), i32))
+    return float(np.int32(largest(peak)).view(np.float32))
+
+
 def find_peaks(job: PeakJob, start: int, stop: int) -> None:
     """Magnitudes are compared as integers, so NaN beats Inf. `peaks` must start as zeros."""
     source = job.source
     offset, position = _first_item(source, start)
     for item in range(start, stop):
         runs, length, position = _runs(source, position)
+        if source.inner == 1 and source.value_bytes < 8:
+            pointer_to(job.peaks, 0, f64)[item] = _narrow_peak(source, offset, length)
+            offset += length
+            continue
         peak = full(0, i64, 1)
         for _ in range(runs):
             for index in range(0, length, LANES):
