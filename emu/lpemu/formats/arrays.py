@@ -49,7 +49,9 @@ def codes_of(array: Array) -> Array:
 
 
 def _is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    # None there is how a program forbids an import.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _from_dlpack(value: Any) -> Any:
