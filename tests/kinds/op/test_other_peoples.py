@@ -41,8 +41,9 @@ def test_a_planted_fault_fails_and_its_kernel_passes_without_it(name):
     assert (lp.check(op, right).status, lp.check(op, faulty).status) == ("pass", "fail")
 
 
-@pytest.mark.parametrize("name", ["attention", "GEMM"])
-def test_an_op_agrees_with_the_kind_of_its_own(name):
-    for group, label, own, op in operations_kinds.trials(name, "bf16", 0):
+# On these positive fp8 inputs, noise has the size that an accumulator too fine to replay could give.
+@pytest.mark.parametrize("case", [("attention", "bf16", 0), ("GEMM", "bf16", 0), ("GEMM", "fp8", 3004)])
+def test_an_op_agrees_with_the_kind_of_its_own(case):
+    for group, label, own, op in operations_kinds.trials(*case):
         assert own.status == op.status and (group == "wrong" or own.shortcuts == op.shortcuts), label
         assert op.ok == (group == "right") or group == "shortcut"

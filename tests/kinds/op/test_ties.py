@@ -136,17 +136,29 @@ def test_ties_too_many_to_try_count_as_noise_and_the_verdict_says_so(dtype, norm
     assert lp.check(op, out * (440 / 448)).status == "fail"
 
 
-def test_a_scale_that_may_double_does_not_free_the_product_behind_it(normal):
-    def reference(gate, up, w):
-        blocks = (functional.silu(gate) * up).float().unflatten(1, (-1, 32))
-        scales = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
-        return (((blocks / scales).to(FP8).float() * scales).flatten(1) @ w.float()).to(up.dtype)
+def block_scaled_layer(gate, up, w):
+    blocks = (functional.silu(gate) * up).float().unflatten(1, (-1, 32))
+    scales = (blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+    return (((blocks / scales).to(FP8).float() * scales).flatten(1) @ w.float()).to(up.dtype)
 
+
+def test_a_scale_that_may_double_does_not_free_the_product_behind_it(normal):
     inputs = normal(32, 512), normal(32, 512), normal(512, 128)
-    verdict = lp.assert_ok(op := lp.Op(reference, *inputs), out := reference(*inputs))
+    verdict = lp.assert_ok(op := lp.Op(block_scaled_layer, *inputs), out := block_scaled_layer(*inputs))
     assert verdict.accuracy.row_caught < 0.2
     out[5] *= 0.8
     assert lp.check(op, out).status == "fail"
+
+
+def test_a_row_that_is_a_tenth_off_does_not_pass_among_ties_that_count_as_noise(normal):
+    gate, up, w = normal(8, 512), normal(8, 512), normal(512, 32)
+    op, fused = lp.Op(block_scaled_layer, gate, up, w), block_scaled_layer(gate.float(), up, w)
+    assert lp.check(op, fused).ok and lp.check(op, block_scaled_layer(gate, up, w)).ok
+    for row, error in enumerate([fused[0], -fused[1], fused[2].flip(0), fused[3].roll(1)]):
+        wrong = fused.clone()
+        wrong[row] += error / 10
+        verdict = lp.check(op, wrong)
+        assert verdict.status == "fail" or (verdict.status == "blind" and f"row {row} " in verdict.reason)
 
 
 def test_a_gain_cannot_hide_in_ties_that_all_go_its_way(normal):

@@ -163,7 +163,7 @@ class Limits:
     ) -> None:
         """`drift` is a gain that a careful kernel may have throughout."""
         self.found, self.centre, self.variance, self.spread = found, centre, variance, spread
-        self._drift, self._has_jumps = drift, has_jumps
+        self._drift, self.has_jumps = drift, has_jumps
         self._size_limits: dict[str, Tensor] = {}
         self.gain_limits: dict[str, Tensor] = {}
         if spread is None:
@@ -183,7 +183,7 @@ class Limits:
 
     @functools.cached_property
     def loose(self) -> Loose | None:
-        return loose_in(self.centre, self.variance, self._has_jumps) if self.found.format else None
+        return loose_in(self.centre, self.variance) if self.found.format and not self.has_jumps else None
 
     def moved(self, shift: Tensor, noise: Tensor, sample: Tensor) -> "Limits":
         """For a kernel that has this error, and noise of this variance beside it, of which there is one sample."""

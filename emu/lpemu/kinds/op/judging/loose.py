@@ -1,6 +1,7 @@
 """Elements whose limits are as wide as their row's values, as in a softmax over a row that is masked throughout.
 
 The tests say nothing of those. So they must lie near the truth or near a run that rounds, or the verdict is blind.
+The same holds for each whole row where ties count as noise, since that noise may be as wide as a fault.
 """
 
 import functools
@@ -33,15 +34,12 @@ def _row_squares(x: Tensor) -> Tensor:
     return x.square().nan_to_num_(0, 0, 0).masked_fill_(x < _MASK, 0).mean(1, keepdim=True)
 
 
-def loose_in(centre: Tensor, variance: Tensor, has_jumps: bool) -> Loose | None:
-    """A tie that counts as noise may rightly move one element by its whole size, so then only whole rows count."""
+def loose_in(centre: Tensor, variance: Tensor) -> Loose | None:
     rows = _row_squares(centre)
     if not (variance.amax(1, keepdim=True) * REACH**2 > rows).any():
         return None
     reach, own = variance * REACH**2, centre.square()
     is_loose = (reach > torch.maximum(own, rows)) & (variance > LEAST_VARIANCE)
-    if has_jumps:
-        is_loose &= ~(reach < own).any(1, keepdim=True)
     sighted = rows[~is_loose.any(1, keepdim=True) & (rows > 0)]
     negligible = NEAR**2 * float(sighted.median()) if len(sighted) else 0.0
     is_loose &= reach > negligible
@@ -62,14 +60,23 @@ def _careful_outputs(reference: Reference, plan: Plan, trace: Trace, name: str) 
         yield replayed(run.outputs, name, trace.outputs[name])
 
 
-def stray_rows(reference: Reference, plan: Plan, trace: Trace, found: Found, loose: Loose) -> list[int]:
-    """The rows whose loose elements lie near no one careful kernel's."""
-    rows = loose.elements.any(1).nonzero()[:, 0]
+def _is_far(found: Found, loose: Loose | None, rows: Tensor, x: Tensor) -> Tensor:
+    own, usual = x.square().nan_to_num_(0, 0, 0), _row_squares(x)
+    if loose is None:
+        # A tie may rightly move one element by its whole size, so the row counts as a whole.
+        room = (NEAR**2 * torch.where(x < _MASK, own, usual)).clamp_(min=LEAST_VARIANCE)
+        return found.squared_sigmas(x, room, found.values[rows]).mean(1) > 1
+    room = (NEAR**2 * torch.maximum(own, usual).clamp_(min=loose.negligible)).clamp_(min=LEAST_VARIANCE)
+    return ((found.squared_sigmas(x, room, found.values[rows]) > 1) & loose.elements[rows]).any(1)
+
+
+def stray_rows(
+    reference: Reference, plan: Plan, trace: Trace, found: Found, loose: Loose | None
+) -> list[int]:
+    """The rows whose loose elements lie near no one careful kernel's. Without `loose`, every row is looked at."""
+    rows = torch.arange(len(found.values), device=found.values.device)
+    rows = rows if loose is None else rows[loose.elements.any(1)]
     for output in _careful_outputs(reference, plan, trace, found.name):
-        x = as_rows(output)[rows]
-        sizes = torch.maximum(x.square().nan_to_num_(0, 0, 0), _row_squares(x))
-        room = (NEAR**2 * sizes.clamp_(min=loose.negligible)).clamp_(min=LEAST_VARIANCE)
-        is_far = found.squared_sigmas(x, room, found.values[rows]) > 1
-        if not len(rows := rows[(is_far & loose.elements[rows]).any(1)]):
+        if not len(rows := rows[_is_far(found, loose, rows, as_rows(output)[rows].double())]):
             break
     return list(rows.tolist())

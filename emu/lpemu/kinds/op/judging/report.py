@@ -37,6 +37,8 @@ class _Account(NamedTuple):
     tests: dict[str, dict[str, Test]]
     shortcuts: tuple[str, ...] = ()
     is_confirmed: bool = True
+    # Whether the output has a replay's pattern, and not only an error that the shortcut's noise could hide.
+    has_pattern: bool = True
 
     @classmethod
     def of(cls, limits: dict[str, Limits], *rest: Any) -> "_Account":
@@ -94,7 +96,7 @@ def _accounts(
         failing = base.limits[max(base.tests, key=lambda name: margin(base.tests[name]))]
         for shown in shown_shortcuts(reference, sides.plan, sides.trace, failing, allow):
             limits = {name: with_shortcut(x, shown) for name, x in base.limits.items()}
-            yield _Account.of(limits, (*base.shortcuts, shown.name), shown.is_confirmed)
+            yield _Account.of(limits, (*base.shortcuts, shown.name), shown.is_confirmed, shown.strength != 0)
 
 
 def _cost(careful: _Account, account: _Account, allow: frozenset[str]) -> tuple[list[Finding], str]:
@@ -104,12 +106,13 @@ def _cost(careful: _Account, account: _Account, allow: frozenset[str]) -> tuple[
     ratio = max(root_ratio(*figures.squared_errors(x)[:2]) for x in careful.limits.values() if x.found.format)
     detail = f"{ratio:.3g} times a careful kernel's error"
     is_guess = not account.is_confirmed and names != [_TRUNCATED]
-    used = math.inf if is_guess or _TRUNCATED in names else ratio / constants.MOST_RATIO
+    most = constants.MOST_RATIO if account.has_pattern else constants.MOST_UNCONFIRMED
+    used = math.inf if is_guess or _TRUNCATED in names else ratio / most
     does = ", and ".join(f"{SHORTCUTS[name]} ({name})" for name in names) + f", at {detail}"
     how = f"allow={names[0] if len(names) == 1 else names!r}"
     reason = (
         f"the output errs like a kernel that {does}, but no replay confirms it. If it does, give {how}"
-        if is_guess
+        if is_guess or not (account.has_pattern or names == [_TRUNCATED])
         else f"the kernel {does}. To accept that, give {how}"
     )
     return [Finding("shortcuts", used, detail, "fixed")], reason if used > 1 else ""
@@ -171,19 +174,27 @@ def _verdict(
     )
 
 
+def _rows_of(found: Found, rows: list[int]) -> str:
+    return (
+        f"{_listed([figures.row_name(found, row) for row in rows[:_STEPS_SHOWN]], len(rows))} of {found.name}"
+    )
+
+
 def _loose_in(found: Found, rows: list[int]) -> str:
-    names = _listed([figures.row_name(found, row) for row in rows[:_STEPS_SHOWN]], len(rows))
-    return f"rounding alone could move values by their whole size in {names} of {found.name}"
+    return f"rounding alone could move values by their whole size in {_rows_of(found, rows)}"
 
 
 def _with_loose_rows(verdict: Verdict, reference: Reference, sides: Settled, careful: Limits) -> Verdict:
-    """No pass may rest on limits that would let zeros through."""
-    if not verdict.ok or careful.loose is None:
+    """No pass may rest on limits that would let a plainly wrong row through."""
+    if not verdict.ok or (careful.loose is None and not careful.has_jumps):
         return verdict
     if not (rows := stray_rows(reference, sides.plan, sides.trace, careful.found, careful.loose)):
         return verdict
     reason = (
-        f"{_loose_in(careful.found, rows)}, as under a mask that hides a whole row or where values cancel. "
+        f"so many ties meet in {_rows_of(careful.found, rows)} that they could hide a fault. The output there is "
+        f"not {_NEAR_A_RUN}, so it may be wrong. To judge it, check the steps before and after the jump apart"
+        if careful.has_jumps
+        else f"{_loose_in(careful.found, rows)}, as under a mask that hides a whole row or where values cancel. "
         f"The output there is not {_NEAR_A_RUN}, so it may be wrong"
     )
     return replace(verdict, status="blind", reason=reason)
