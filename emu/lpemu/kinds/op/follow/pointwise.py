@@ -13,7 +13,7 @@ import torch
 from lpemu.formats.devices import Tensor
 from lpemu.formats.record import FP32
 from lpemu.kinds.op.follow.call import Call, composite, rule
-from lpemu.kinds.op.follow.values import FLOAT32_NOISE, REACH, Value, holds
+from lpemu.kinds.op.follow.values import FLOAT32_NOISE, REACH, Value, holds, squared
 
 # An exp that is flushed to zero may have been multiplied by its argument, which is below 2⁷.
 _FLUSHED = (FP32.min_normal * 2**7) ** 2
@@ -40,8 +40,8 @@ def _is_exact(call: Call, x: Tensor) -> bool:
     )
 
 
-def _own_noise(x: Tensor, roundings: int) -> Tensor:
-    return x.double().square().mul_(roundings * FLOAT32_NOISE**2 * x.is_floating_point())
+def _own_noise(x: Tensor, roundings: int, plus: Tensor | None = None) -> Tensor:
+    return squared(x, roundings * FLOAT32_NOISE**2 * x.is_floating_point(), plus)
 
 
 def _is_rounding_trick(call: Call) -> bool:
@@ -62,15 +62,25 @@ def add(call: Call) -> Value:
     if _is_rounding_trick(call):
         variance, before = _own_noise(call["self"].x, 1), call["self"].variance
         return call.result(x, variance.mul_(0) if before is None else variance.add_(before))
-    variance, slopes = _own_noise(x, 1), (1, call["alpha"])[:: -1 if call.name == "rsub" else 1]
+    slopes, unit = (
+        (1, call["alpha"])[:: -1 if call.name == "rsub" else 1],
+        FLOAT32_NOISE**2 * x.is_floating_point(),
+    )
+    # Terms that are broadcast are dealt with at their own size.
+    small, large = x.new_zeros((), dtype=torch.float64), []
     for term, slope in zip((call["self"], call["other"]), slopes, strict=True):
-        size = (slope * FLOAT32_NOISE) ** 2 * x.is_floating_point()
         if not isinstance(term, Value):
-            variance.add_(size * term * term)
-            continue
-        variance.addcmul_(term.x.double(), term.x.double(), value=size)
+            small = small + unit * (slope * term) ** 2
+        elif term.x.numel() < x.numel():
+            small = squared(term.x, unit * slope**2, small)
+            small = small if term.variance is None else small.add_(term.variance, alpha=slope**2)
+        else:
+            large.append((term, slope**2))
+    variance = _own_noise(x, 1, small)
+    for term, weight in large:
+        variance.addcmul_(term.x.double(), term.x.double(), value=unit * weight)
         if term.variance is not None:
-            variance.add_(term.variance, alpha=slope**2 * (1 + (call["self"] is call["other"])))
+            variance.add_(term.variance, alpha=weight * (1 + (call["self"] is call["other"])))
     return call.result(x, variance)
 
 
@@ -83,14 +93,14 @@ def multiply(call: Call) -> Value:
     variance = _own_noise(x, 3)
     for factor, other in ((a, b), (b, a)):
         if isinstance(factor, Value) and factor.variance is not None:
-            if isinstance(other, Value):
-                square = other.x.double().square()
-                if other.is_noisy and factor.is_noisy:
-                    # Both may be near zero.
-                    square.add_(other.variance, alpha=REACH**2 / 4)
-                variance.addcmul_(factor.variance, square, value=1 + (a is b))
-            else:
+            if not isinstance(other, Value):
                 variance.add_(factor.variance, alpha=other * other)
+                continue
+            square = other.x.double().square()
+            if other.is_noisy and factor.is_noisy:
+                # Both may be near zero.
+                square.add_(other.variance, alpha=REACH**2 / 4)
+            variance.addcmul_(factor.variance, square, value=1 + (a is b))
     return call.result(x, variance)
 
 
@@ -115,13 +125,12 @@ def divide(call: Call) -> Value:
 
 
 def secant_variance(
-    function: Callable[[Tensor], Tensor], x: Tensor, result: Tensor, variance: Tensor, both_ways: bool
+    function: Callable[[Tensor], Tensor], x: Tensor, result: Tensor, sigma: Tensor, both_ways: bool
 ) -> Tensor:
-    """The variance that `function` passes on, from its steepest chord within reach. It takes the variance over."""
-    sigma = variance.sqrt_()
+    """The variance that `function` passes on, from its steepest chord within reach."""
     moved = function(torch.add(x, sigma, alpha=REACH)).sub_(result).square_()
     if both_ways:
-        other = function(torch.add(x, sigma, alpha=-REACH, out=sigma)).sub_(result).square_()
+        other = function(torch.add(x, sigma, alpha=-REACH)).sub_(result).square_()
         torch.fmax(moved, other, out=moved)
     return moved.div_(REACH**2).nan_to_num_(0, 0, 0)
 
@@ -138,16 +147,20 @@ def smooth(call: Call) -> Value:
     if call.name == "pow" and call["exponent"] == 2 and not operands[0].is_noisy:
         variance, before = _own_noise(x, 6), operands[0].variance
         return call.result(x, variance if before is None else variance.addcmul_(before, x, value=4))
-    variance = _own_noise(x, 2).add_(_FLUSHED)
-    if call.name in _ERR_ABSOLUTELY.split():
-        variance.add_(_ABSOLUTE_NOISE**2)
-    elif call.name in _GATES.split():
+    floor = _FLUSHED + _ABSOLUTE_NOISE**2 * (call.name in _ERR_ABSOLUTELY.split())
+    variance = _own_noise(x, 2, x.new_full((), floor, dtype=torch.float64))
+    if call.name in _GATES.split():
         variance.addcmul_(operands[0].x, operands[0].x, value=_ABSOLUTE_NOISE**2)
     for value in operands:
-        spread = _own_noise(value.x.double(), 1)
-        spread = spread if value.variance is None else spread.add_(value.variance)
+        # A square root costs as much as ten products.
+        wide = value.x.double()
+        sigma = (
+            wide.abs().mul_(FLOAT32_NOISE)
+            if value.variance is None
+            else _own_noise(wide, 1, value.variance).sqrt_()
+        )
         # Over float32's errors a smooth function is a straight line.
-        variance.add_(secant_variance(_varied(call, value), value.x, x, spread, value.is_noisy))
+        variance.add_(secant_variance(_varied(call, value), value.x, x, sigma, value.is_noisy))
     return call.result(x, variance)
 
 
@@ -164,7 +177,7 @@ def piecewise(call: Call) -> Value:
         assert value.variance is not None
         part = value.variance.expand(x.shape).clone()
         if call.name not in ("neg", "abs", "nan_to_num"):
-            part = secant_variance(_varied(call, value), value.x, x.double(), part, True)
+            part = secant_variance(_varied(call, value), value.x, x.double(), part.sqrt_(), True)
         variance = part if variance is None else variance.add_(part)
     bounds = [x for x in call.given.values() if isinstance(x, float) and math.isfinite(x)]
     if call.run.follows_errors and not holds(torch.float32, torch.tensor(bounds, dtype=torch.float64)):

@@ -167,9 +167,7 @@ def extreme(call: Call) -> Any:
     found, variance = call.on(), None
     x = found[0] if isinstance(found, tuple) else found
     if value.variance is not None:
-        variance = secant_variance(
-            first, value.x, x.double(), value.variance.expand(value.x.shape).clone(), True
-        )
+        variance = secant_variance(first, value.x, x.double(), value.variance.sqrt(), True)
     result = call.passed_on(x, variance)
     return (result, Value(found[1], found[1].dtype)) if isinstance(found, tuple) else result
 

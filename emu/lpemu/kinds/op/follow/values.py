@@ -113,15 +113,20 @@ def cleaned(variance: Tensor) -> Tensor:
     return variance.nan_to_num_(0, 0, 0)
 
 
+def squared(x: Tensor, factor: float, plus: Tensor | None = None) -> Tensor:
+    """factor · x² + plus, in one pass over the memory."""
+    x = x.double()
+    return torch.addcmul(x.new_zeros(()) if plus is None else plus, x, x, value=factor)
+
+
 def with_rounding(value: Value, label: str) -> Value:
     """The kernel may round a scaled value, so each is taken to lie just above a power of two, where steps are long."""
     format, x = format_of(value.dtype), value.x
-    variance = x.square()
+    variance = squared(x, format.epsilon**2 / 12)
     if format.min_normal > FP32.min_normal:
-        coarsest = variance.clamp(min=format.min_normal**2).mul_(format.epsilon**2 / 12)
-        variance = torch.minimum(variance, coarsest, out=coarsest)
-    else:
-        variance.mul_(format.epsilon**2 / 12)
+        torch.minimum(
+            variance.clamp_(min=(format.min_normal * format.epsilon) ** 2 / 12), x.square(), out=variance
+        )
     if value.is_mixed:
         is_exact = x.to(value.dtype) == x
         variance.masked_fill_(is_exact if value.variance is None else is_exact & (value.variance == 0), 0)

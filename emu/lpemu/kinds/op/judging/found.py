@@ -17,7 +17,7 @@ from lpemu.kinds.op.follow.values import REACH, Value, dtype_name, format_of, is
 
 # A kernel may flush what lies below float32's normal numbers. This also keeps quotients finite.
 LEAST_VARIANCE = (FP32.min_normal / REACH) ** 2
-_BLOCK = 1 << 15
+_BLOCK = 1 << 16
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -126,8 +126,13 @@ class Found:
 
     def differing(self, centre: Tensor) -> int:
         """How many elements are not the rounded centre."""
-        pairs = ((self.rounded(x), found) for x, found in blocks(centre, self.values))
-        return int(sum(torch.count_nonzero((x != found) & (x == x)) for x, found in pairs))
+
+        def count(x: Tensor, found: Tensor) -> Tensor:
+            # torch compares far more slowly than it subtracts.
+            is_finite = all_finite(gap := x - found)
+            return gap.sign_().abs_().sum() if is_finite else ((x != found) & (x == x)).sum()
+
+        return int(sum(count(self.rounded(x), found) for x, found in blocks(centre, self.values)))
 
     def squared_sigmas(self, centre: Tensor, variance: Tensor, values: Tensor | None = None) -> Tensor:
         def squares(x: Tensor, noise: Tensor, found: Tensor) -> Tensor:

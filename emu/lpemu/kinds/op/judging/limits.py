@@ -33,7 +33,7 @@ _TINY, _HUGE = 1e-300, 1e30
 class Test(NamedTuple):
     # The share of its limit that each row, each column or the whole uses: [rows, 1], [1, columns] or [1, 1].
     used: Tensor
-    # Takes the flat place of one of those. In the answer, {row} stands for the name of its row.
+    # Takes the flat place of the worst of those. In the answer, {row} stands for the name of its row.
     detail: Callable[[int], str]
 
 
@@ -212,16 +212,17 @@ class Limits:
     def tests(self, values: Tensor | None = None) -> dict[str, Test]:
         """Of the kernel's output, or of other values in its place."""
         squares = self.squared_sigmas(values)
-        broken = squares.isinf().sum(1, keepdim=True) if not all_finite(squares) else squares.new_zeros(1, 1)
-        worst, column = squares.nan_to_num_(0, 0).max(1, keepdim=True)
+        broken = squares.new_zeros(1, 1)
+        if not all_finite(squares):
+            broken = squares.isinf().sum(1, keepdim=True)
+            squares.nan_to_num_(0, 0)
+        used = squares.amax(1, keepdim=True).sqrt_() / REACH
+        worst, column = squares[used.argmax()].max(0)
         tests = {
             "non-finite": Test(
                 torch.where(broken > 0, math.inf, 0), lambda _: f"{int(broken.sum()):,} misplaced Inf or NaN"
             ),
-            "elements": Test(
-                worst.sqrt() / REACH,
-                lambda row: f"{self._off(float(worst[row]))} in column {int(column[row])} of {{row}}",
-            ),
+            "elements": Test(used, lambda _: f"{self._off(float(worst))} in column {int(column)} of {{row}}"),
         }
         if self._size_limits:
             for name, total in _sums(torch.mul, squares, self._counted).items():

@@ -16,7 +16,7 @@ from lpemu.judge import constants
 from lpemu.kinds.op.follow.reference import Reference, Trace, replayed
 from lpemu.kinds.op.follow.run import Plan
 from lpemu.kinds.op.follow.values import REACH, Value, is_16_bit
-from lpemu.kinds.op.judging.found import LEAST_VARIANCE, Found, as_rows
+from lpemu.kinds.op.judging.found import LEAST_VARIANCE, Found, as_rows, blocks
 
 # A share of a row's size that is no plain error.
 NEAR = constants.BLIND_GAIN / 2
@@ -31,11 +31,11 @@ class Loose(NamedTuple):
 
 
 def _row_squares(x: Tensor) -> Tensor:
-    return x.square().nan_to_num_(0, 0, 0).masked_fill_(x < _MASK, 0).mean(1, keepdim=True)
+    return torch.threshold(x, _MASK, 0).square_().nan_to_num_(0, 0, 0).mean(1, keepdim=True)
 
 
 def loose_in(centre: Tensor, variance: Tensor) -> Loose | None:
-    rows = _row_squares(centre)
+    rows = torch.cat([_row_squares(*block) for block in blocks(centre)])
     if not (variance.amax(1, keepdim=True) * REACH**2 > rows).any():
         return None
     reach, own = variance * REACH**2, centre.square()

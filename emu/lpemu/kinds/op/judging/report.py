@@ -17,7 +17,7 @@ from lpemu.judge.shortcuts import SHORTCUTS
 from lpemu.kinds.op.follow.reference import Reference
 from lpemu.kinds.op.follow.values import FLOAT32_NOISE, REACH
 from lpemu.kinds.op.judging import figures, samples
-from lpemu.kinds.op.judging.found import Found, as_rows, variance_of
+from lpemu.kinds.op.judging.found import Found, as_rows, blocks, variance_of
 from lpemu.kinds.op.judging.limits import Limits, Spread, Test, margin
 from lpemu.kinds.op.judging.loose import NEAR, stray_rows
 from lpemu.kinds.op.judging.shortcuts import shown_shortcuts, with_shortcut
@@ -241,7 +241,9 @@ def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow
     verdict = joined(verdicts) if len(verdicts) > 1 else verdicts[name]
     if refusal:
         verdict = replace(verdict, status="fail", reason=refusal)
-    elif verdict.ok and not any(x.centre.any() for x in careful.limits.values()):
+    elif verdict.ok and not any(
+        block.any() for x in careful.limits.values() for (block,) in blocks(x.centre)
+    ):
         reason = "the right output is all zeros, so a kernel that does nothing would pass"
         verdict = replace(verdict, status="blind", reason=reason)
     if is_first_look and found[name].format is not None:

@@ -21,8 +21,11 @@ SCALES = (1.0, 2**-0.25, 2**-0.5, 2**-0.75)
 def _rounded(scale: float, value: Value) -> Tensor | None:
     if not is_16_bit(value.dtype) or holds(value.dtype, value.x):
         return None
-    x = value.x * scale
-    x.copy_(x.to(value.dtype)).div_(scale)
+    x = (
+        value.x.to(value.dtype).double()
+        if scale == 1
+        else (value.x * scale).to(value.dtype).double().div_(scale)
+    )
     return torch.where(value.x.to(value.dtype) == value.x, value.x, x) if value.is_mixed else x
 
 
