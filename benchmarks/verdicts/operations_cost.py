@@ -28,7 +28,7 @@ class _Wide(TorchFunctionMode):
 
 
 class _Peak(TorchDispatchMode):
-    """The most memory that the tensors made by torch's operators hold at once."""
+    """The most memory that the tensors made by torch's operators, or taken from numpy, hold at once."""
 
     def __init__(self):
         super().__init__()
@@ -42,7 +42,7 @@ class _Peak(TorchDispatchMode):
         }
         self.live = {key: x for key, x in self.live.items() if not x[0].expired()}
         for storage in (x.untyped_storage() for x in found(torch.Tensor, result) if type(x) is torch.Tensor):
-            if storage._cdata not in given:
+            if storage._cdata not in given or operator is torch.ops.aten.lift_fresh.default:
                 self.live[storage._cdata] = (
                     torch.multiprocessing.reductions.StorageWeakRef(storage),
                     storage.nbytes(),

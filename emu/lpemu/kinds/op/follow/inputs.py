@@ -8,7 +8,7 @@ import torch
 
 from lpemu.formats.devices import Tensor
 from lpemu.kinds.op.follow.storage import Cell, Held, address, laid_out_like, refuse, whole_storage
-from lpemu.kinds.op.follow.values import dtype_name, wide_dtype
+from lpemu.kinds.op.follow.values import dtype_name, fresh, wide_dtype
 
 
 def check_followable(tensor: Tensor) -> None:
@@ -43,7 +43,7 @@ def copied(tensor: Tensor, copies: dict[tuple[int, Any], Tensor]) -> Tensor:
 
 def _widened(flat: Tensor) -> Tensor:
     real = torch.view_as_real(flat).flatten() if flat.is_complex() else flat
-    return real.to(wide_dtype(real.dtype))
+    return fresh(real).copy_(real) if real.dtype != wide_dtype(real.dtype) else real
 
 
 class Inputs:

@@ -46,7 +46,7 @@ def compare(call: Call) -> Value:
         parts = [part for value in operands if (part := value.reach()) is not None]
         if not isinstance(b, Value):
             # The kernel has the number in float32, or in the tensor's own dtype.
-            number = torch.tensor(b, dtype=torch.float64)
+            number = torch.tensor(b, dtype=torch.float64, device="cpu")
             held = (number.to(dtype).double() for dtype in (a.dtype, torch.float32))
             if off := max(float((x - number).nan_to_num(0, 0, 0).abs()) for x in held):
                 parts.append(a.x.new_full((), off * (1 + 2.0**-20)))

@@ -13,7 +13,7 @@ import torch
 from lpemu.formats.devices import Tensor
 from lpemu.formats.record import FP32
 from lpemu.kinds.op.follow.call import Call, composite, rule
-from lpemu.kinds.op.follow.values import FLOAT32_NOISE, REACH, Value, holds, squared
+from lpemu.kinds.op.follow.values import FLOAT32_NOISE, REACH, Value, fresh, holds, squared
 
 # An exp that is flushed to zero may have been multiplied by its argument, which is below 2⁷.
 _FLUSHED = (FP32.min_normal * 2**7) ** 2
@@ -31,6 +31,12 @@ _ARCS = "tan asin acos atan sinh cosh asinh acosh atanh"
 
 def _number(x: Any) -> Any:
     return x.x if isinstance(x, Value) else x
+
+
+def _as_value(operand: Any, like: Tensor) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    return Value(like.new_full((), operand, dtype=torch.float64), torch.float64)
 
 
 def _is_exact(call: Call, x: Tensor) -> bool:
@@ -69,10 +75,8 @@ def add(call: Call) -> Value:
     # Terms that are broadcast are dealt with at their own size.
     small, large = x.new_zeros((), dtype=torch.float64), []
     for term, slope in zip((call["self"], call["other"]), slopes, strict=True):
-        if not isinstance(term, Value):
-            small = small + unit * (slope * term) ** 2
-        elif term.x.numel() < x.numel():
-            small = squared(term.x, unit * slope**2, small)
+        if (term := _as_value(term, x)).x.numel() < x.numel():
+            small = small + squared(term.x, unit * slope**2)
             small = small if term.variance is None else small.add_(term.variance, alpha=slope**2)
         else:
             large.append((term, slope**2))
@@ -90,17 +94,18 @@ def multiply(call: Call) -> Value:
     x, a, b = call.evaluate(), call["self"], call["other"]
     if not call.run.follows_errors or _is_exact(call, x):
         return call.result(x)
-    variance = _own_noise(x, 3)
-    for factor, other in ((a, b), (b, a)):
-        if isinstance(factor, Value) and factor.variance is not None:
-            if not isinstance(other, Value):
-                variance.add_(factor.variance, alpha=other * other)
-                continue
-            square = other.x.double().square()
-            if other.is_noisy and factor.is_noisy:
-                # Both may be near zero.
-                square.add_(other.variance, alpha=REACH**2 / 4)
-            variance.addcmul_(factor.variance, square, value=1 + (a is b))
+    a, b = sorted((_as_value(factor, x) for factor in (a, b)), key=lambda factor: -factor.x.numel())
+    # The smaller factor is dealt with at its own size. One value that is taken twice errs alike in both.
+    twice, weight = 1 + (a is b), _own_noise(b.x.double(), 3 * x.is_floating_point())
+    if b.variance is not None:
+        weight.add_(b.variance, alpha=twice)
+    variance = torch.mul(weight, a.x, out=weight if weight.shape == x.shape else fresh(x)).mul_(a.x)
+    if a.variance is not None:
+        square = squared(b.x)
+        if a.is_noisy and b.is_noisy:
+            # Both may be near zero.
+            square.add_(b.variance, alpha=REACH**2 / 2)
+        variance.addcmul_(a.variance, square, value=twice)
     return call.result(x, variance)
 
 
@@ -128,7 +133,7 @@ def secant_variance(
     function: Callable[[Tensor], Tensor], x: Tensor, result: Tensor, sigma: Tensor, both_ways: bool
 ) -> Tensor:
     """The variance that `function` passes on, from its steepest chord within reach."""
-    moved = function(torch.add(x, sigma, alpha=REACH)).sub_(result).square_()
+    moved = function(torch.add(x, sigma, alpha=REACH, out=fresh(x))).sub_(result).square_()
     if both_ways:
         other = function(torch.add(x, sigma, alpha=-REACH)).sub_(result).square_()
         torch.fmax(moved, other, out=moved)
@@ -155,7 +160,7 @@ def smooth(call: Call) -> Value:
         # A square root costs as much as ten products.
         wide = value.x.double()
         sigma = (
-            wide.abs().mul_(FLOAT32_NOISE)
+            torch.abs(wide, out=fresh(wide)).mul_(FLOAT32_NOISE)
             if value.variance is None
             else _own_noise(wide, 1, value.variance).sqrt_()
         )
@@ -180,7 +185,7 @@ def piecewise(call: Call) -> Value:
             part = secant_variance(_varied(call, value), value.x, x.double(), part.sqrt_(), True)
         variance = part if variance is None else variance.add_(part)
     bounds = [x for x in call.given.values() if isinstance(x, float) and math.isfinite(x)]
-    if call.run.follows_errors and not holds(torch.float32, torch.tensor(bounds, dtype=torch.float64)):
+    if call.run.follows_errors and not holds(torch.float32, x.new_tensor(bounds, dtype=torch.float64)):
         is_bound = torch.isin(x, torch.tensor(bounds, dtype=x.dtype, device=x.device))
         if is_bound.any():
             part = _own_noise(x, 1).mul_(is_bound)
@@ -224,7 +229,7 @@ def softmax(call: Call) -> Value:
 
 @composite("copysign")
 def copysign(size: Tensor, sign: Any) -> Tensor:
-    return torch.where(torch.signbit(torch.as_tensor(sign)), -size.abs(), size.abs())
+    return torch.where(torch.signbit(torch.as_tensor(sign, device=size.device)), -size.abs(), size.abs())
 
 
 @composite("ldexp")

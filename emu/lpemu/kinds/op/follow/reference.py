@@ -99,6 +99,8 @@ def _eagerly() -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        # A GPU's backward pass would run in another thread, where no step can be traced to the user's line.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
 

@@ -16,9 +16,18 @@ from lpemu.judge import constants
 from lpemu.judge.sums import cut_by_matrix_unit
 from lpemu.kinds.op.follow.call import Call, composite, rule
 from lpemu.kinds.op.follow.moves import converted, move
-from lpemu.kinds.op.follow.pointwise import secant_variance
+from lpemu.kinds.op.follow.pointwise import add, secant_variance, smooth
 from lpemu.kinds.op.follow.storage import refuse
-from lpemu.kinds.op.follow.values import REACH, Source, Value, format_of, is_16_bit
+from lpemu.kinds.op.follow.values import (
+    FLOAT32_NOISE,
+    REACH,
+    Source,
+    Value,
+    format_of,
+    fresh,
+    is_16_bit,
+    squared,
+)
 
 aten = torch.ops.aten
 # An addition's error has the size of the running sum's last bit, in the worst binade.
@@ -62,7 +71,16 @@ def reduce(call: Call) -> Value:
     axes = [call["dim"]] if call.name == "cumsum" else call["dim"] or range(terms.x.ndim)
     count = math.prod(terms.x.shape[axis] for axis in axes) if terms.x.ndim else 1
     weight = 1 / count if call.name == "mean" else 1
-    squares = summed(terms.x.double().square()).mul_(weight)
+    if call.name == "cumsum":
+        squares = summed(terms.x.double().square())
+    else:
+        # A norm needs no copy of the terms.
+        squares = (
+            torch.linalg.vector_norm(terms.x.double(), dim=list(axes))
+            .mul_(weight)
+            .square_()
+            .reshape(total.shape)
+        )
     if weight == 1 and _is_whole([terms], total, lambda: squares, count):
         return call.result(total)
     running = total.double().abs()
@@ -75,7 +93,7 @@ def reduce(call: Call) -> Value:
         running = torch.maximum(running, torch.maximum(first.abs(), (total - first).abs_()))
     variance = _summing_noise(running, squares, count).mul_(total.is_floating_point())
     # Equal terms are rounded alike each time, by up to half of the running sum's last bit.
-    are_equal = total.square() >= squares * (count * weight * _ALL_BUT_EQUAL)
+    are_equal = total.square() >= squares * (count * _ALL_BUT_EQUAL)
     variance.addcmul_(total.square(), are_equal, value=(count * FP32.epsilon / 4 / REACH) ** 2)
     if terms.variance is not None:
         variance.add_(summed(terms.variance.expand(terms.x.shape)), alpha=weight)
@@ -295,7 +313,42 @@ def convolution_backward(call: Call) -> tuple[Value | None, ...]:
     return tuple(results)
 
 
-ADDING = {reduce, weighted_sum, scattered_sum, matrix_product, convolution, convolution_backward}
+@rule("native_layer_norm")
+def layer_norm(call: Call) -> tuple[Value, ...]:
+    """The errors of (x − mean) · scale · weight + bias. Step by step, they would take six times the memory."""
+    call.read()
+    x, weight, bias, results = call["input"], call["weight"], call["bias"], call.on()
+    # On a GPU, torch keeps the mean and the scale in float32 for the backward pass.
+    dtypes = x.dtype, *[x.dtype if x.x.is_cpu else torch.promote_types(x.dtype, torch.float32)] * 2
+    if not call.run.follows_errors or not x.x.numel():
+        return tuple(call.result(y, None, dtype) for y, dtype in zip(results, dtypes, strict=True))
+    axes, unit = list(range(-len(call["normalized_shape"]), 0)), FLOAT32_NOISE**2
+
+    def step(its_rule: Callable[[Call], Value], operator: Any, value: Value, *rest: Any) -> Any:
+        return its_rule(Call(call.run, operator, (replace(value, dtype=torch.float32, step=None), *rest), {}))
+
+    def noise(value: Value, roundings: int = 0) -> Tensor:
+        return squared(value.x, roundings * unit, value.variance)
+
+    mean = step(reduce, aten.mean.dim, x, axes, True)
+    squares = torch.sub(x.x, mean.x, out=fresh(x.x)).square_()
+    variance = noise(x, 1).add_(noise(mean, 1)).add_(squares, alpha=unit)
+    of_squares = torch.add(variance, squares, alpha=6 * unit / 4, out=fresh(squares)).mul_(squares).mul_(4)
+    spread = step(reduce, aten.mean.dim, Value(squares, x.dtype, of_squares, x.sources), axes, True)
+    del of_squares
+    scale = step(smooth, aten.rsqrt.default, step(add, aten.add.Tensor, spread, call["eps"]))
+    # Two factors that both err may both be near zero.
+    variance.mul_(scale.x.square().add_(noise(scale), alpha=REACH**2 / 2 * x.is_noisy))
+    variance.addcmul_(squares, noise(scale, 3))
+    if weight is not None:
+        variance.mul_(weight.x.square().add_(noise(weight), alpha=REACH**2 / 2 * x.is_noisy))
+        variance.addcmul_(squares.mul_(scale.x.square()), noise(weight, 4))
+    if bias is not None:
+        variance.addcmul_(results[0], results[0], value=unit).add_(noise(bias, 1))
+    return tuple(map(call.result, results, (variance, mean.variance, scale.variance), dtypes))
+
+
+ADDING = {layer_norm, reduce, weighted_sum, scattered_sum, matrix_product, convolution, convolution_backward}
 
 
 @composite("mv")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lpemu.formats.devices import Tensor
@@ -17,6 +18,8 @@ REACH = sigmas(1 << 24)
 # holds the approximate division, exp2 and roots, for which CUDA's and AMD's manuals give up to 2 last bits.
 FLOAT32_NOISE = FP32.epsilon / 2
 _HEAD = 64
+# numpy asks for huge pages from 4 MiB on.
+_LARGE = (4 << 20) // 8
 
 
 class Step(NamedTuple):
@@ -113,10 +116,17 @@ def cleaned(variance: Tensor) -> Tensor:
     return variance.nan_to_num_(0, 0, 0)
 
 
-def squared(x: Tensor, factor: float, plus: Tensor | None = None) -> Tensor:
+def fresh(like: Tensor) -> Tensor:
+    """float64 memory of that shape. numpy's comes in huge pages; torch's page faults took half of a check's time."""
+    if like.is_cpu and like.numel() >= _LARGE and like.is_contiguous():
+        return torch.from_numpy(np.empty(like.shape))
+    return torch.empty_like(like, dtype=torch.float64)
+
+
+def squared(x: Tensor, factor: float = 1, plus: Tensor | None = None) -> Tensor:
     """factor · x² + plus, in one pass over the memory."""
     x = x.double()
-    return torch.addcmul(x.new_zeros(()) if plus is None else plus, x, x, value=factor)
+    return torch.addcmul(x.new_zeros(()) if plus is None else plus, x, x, value=factor, out=fresh(x))
 
 
 def with_rounding(value: Value, label: str) -> Value:

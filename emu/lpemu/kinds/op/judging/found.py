@@ -13,7 +13,7 @@ from lpemu.formats.devices import Tensor, rounded, step
 from lpemu.formats.record import FP32, Format
 from lpemu.kinds.op.arguments import to_tensor
 from lpemu.kinds.op.follow.inputs import check_dense
-from lpemu.kinds.op.follow.values import REACH, Value, dtype_name, format_of, is_16_bit, wide_dtype
+from lpemu.kinds.op.follow.values import REACH, Value, dtype_name, format_of, fresh, is_16_bit, wide_dtype
 
 # A kernel may flush what lies below float32's normal numbers. This also keeps quotients finite.
 LEAST_VARIANCE = (FP32.min_normal / REACH) ** 2
@@ -28,7 +28,8 @@ def variance_of(value: Value) -> Tensor:
     """As rows, in memory of its own."""
     if value.variance is None:
         return as_rows(torch.full(value.x.shape, LEAST_VARIANCE, dtype=torch.float64, device=value.x.device))
-    return as_rows(value.variance).clamp(min=LEAST_VARIANCE)
+    rows = as_rows(value.variance)
+    return torch.clamp(rows, min=LEAST_VARIANCE, out=fresh(rows))
 
 
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -38,7 +39,7 @@ def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def blockwise(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    result = torch.empty(tensors[0].shape, dtype=torch.float64, device=tensors[0].device)
+    result = fresh(tensors[0]).contiguous()
     for part, *block in blocks(result, *tensors):
         part.copy_(function(*block))
     return result
@@ -77,7 +78,8 @@ class Found:
                 f"{name} has dtype {dtype_name(tensor.dtype)}, but the reference's has {dtype_name(dtype)}; "
                 "cast one of them to the other's"
             )
-        values = tensor.to(right.x.device).to(torch.float64 if right.is_float else torch.int64, copy=True)
+        tensor = tensor.to(right.x.device)
+        values = fresh(tensor).copy_(tensor) if right.is_float else tensor.to(torch.int64, copy=True)
         return cls(name, as_rows(values.reshape(shape)), shape, dtype)
 
     @functools.cached_property

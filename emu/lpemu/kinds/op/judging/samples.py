@@ -9,7 +9,7 @@ import torch
 from lpemu.formats.devices import Tensor
 from lpemu.kinds.op.follow.reference import Reference, Trace, replayed
 from lpemu.kinds.op.follow.run import Plan
-from lpemu.kinds.op.follow.values import Value, holds, is_16_bit
+from lpemu.kinds.op.follow.values import Value, fresh, holds, is_16_bit
 from lpemu.kinds.op.judging.found import as_rows
 from lpemu.kinds.op.judging.limits import Spread
 
@@ -21,11 +21,8 @@ SCALES = (1.0, 2**-0.25, 2**-0.5, 2**-0.75)
 def _rounded(scale: float, value: Value) -> Tensor | None:
     if not is_16_bit(value.dtype) or holds(value.dtype, value.x):
         return None
-    x = (
-        value.x.to(value.dtype).double()
-        if scale == 1
-        else (value.x * scale).to(value.dtype).double().div_(scale)
-    )
+    x = torch.mul(value.x, scale, out=fresh(value.x))
+    x.copy_(x.to(value.dtype)).mul_(1 / scale)
     return torch.where(value.x.to(value.dtype) == value.x, value.x, x) if value.is_mixed else x
 
 
