@@ -7,15 +7,15 @@ On a CPU, Triton's kernels run as AMD machine code.
 
 import argparse
 import contextlib
-import json
 import sys
+import traceback
 from collections import Counter
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
 import lpemu as lp
+from benchmarks.verdicts.captures import Sample
 from benchmarks.verdicts.operations_corpus import DTYPES, OPERATIONS, inputs_of
 
 PARTS = ("kernels", "faults", "kinds", "cost", "torch")
@@ -30,60 +30,51 @@ def is_close(found, expected) -> bool:
     return True
 
 
+def _trial(name: str, format: str, seed: int, device: str):
+    """The kernel's output, the verdict, and whether `assert_close` accepts it."""
+    operation, inputs = OPERATIONS[name], inputs_of(name, format, seed, device)
+    op, eager = lp.Op(operation.reference, *inputs), operation.reference(*inputs)
+    # Liger's cross entropy asks for 32 waves, which must then have 32 lanes.
+    arch = "gfx1250" if "cross entropy" in name else "gfx950"
+    with lp.amdgpu.triton(arch) if operation.needs_gpu and device == "cpu" else contextlib.nullcontext():
+        out = operation.kernel(*inputs)
+    return out, lp.check(op, out, allow=operation.takes), is_close(out, eager)
+
+
+def _row(name: str, options, sample: Sample) -> int:
+    """Prints it, and gives the number of false alarms."""
+    counts, margin, flaw = Counter(), 0.0, OPERATIONS[name].flaw
+    for format in DTYPES:
+        for seed in range(options.seed, options.seed + options.cases):
+            out, verdict, is_accepted = _trial(name, format, seed, options.device)
+            counts.update([verdict.status, (verdict.status, format), is_accepted])
+            margin = max(margin, verdict.margin)
+            sample.add((name, format), seed, out, verdict.status)
+            if options.verbose and not verdict.ok:
+                print(f"{name}, {format}, seed {seed}: {verdict}")
+    label, cases = f"{name} ({flaw})" if flaw else name, len(DTYPES) * options.cases
+    by_format = " | ".join(str(counts["fail", format]) for format in DTYPES)
+    print(
+        f"| {label} | {cases} | {counts['blind']} | {by_format} | {margin:.2f} | {counts[False]} |",
+        flush=True,
+    )
+    return 0 if flaw else counts["fail"]
+
+
 def kernels(options) -> int:
-    """Prints a row for each operation, and gives the number of false alarms."""
+    """Gives the number of false alarms, and of operations that did not run."""
     print(
         "| Operation | Cases | Blind | Fail in bf16 | in fp16 | Largest share of a limit | assert_close's |"
     )
-    sample, alarms = {}, 0
-    for name, operation in OPERATIONS.items():
-        if not any(part in name for part in options.only):
-            continue
-        counts, margin = Counter(), 0.0
-        for format in DTYPES:
-            passed = []
-            for seed in range(options.seed, options.seed + options.cases):
-                inputs = inputs_of(name, format, seed, options.device)
-                op, eager = lp.Op(operation.reference, *inputs), operation.reference(*inputs)
-                is_emulated = operation.needs_gpu and options.device == "cpu"
-                # Liger's cross entropy asks for 32 waves, which must then have 32 lanes.
-                arch = "gfx1250" if "cross entropy" in name else "gfx950"
-                with lp.amdgpu.triton(arch) if is_emulated else contextlib.nullcontext():
-                    out = operation.kernel(*inputs)
-                verdict = lp.check(op, out, allow=operation.takes)
-                counts.update([verdict.status, (verdict.status, format), is_close(out, eager)])
-                margin = max(margin, verdict.margin)
-                if verdict.ok:
-                    passed.append((verdict.elements, seed, tree_leaves(out)))
-                elif options.verbose:
-                    print(f"{name}, {format}, seed {seed}: {verdict}")
-            for _, seed, outputs in sorted(passed, key=lambda case: case[:2])[:1]:
-                for number, x in enumerate(outputs):
-                    key = json.dumps(
-                        [name, format, seed, number, str(x.dtype).removeprefix("torch."), x.shape]
-                    )
-                    sample[key] = x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-        alarms += 0 if operation.flaw else counts["fail"]
-        label = f"{name} ({operation.flaw})" if operation.flaw else name
-        by_format = " | ".join(str(counts["fail", format]) for format in DTYPES)
-        cases = len(DTYPES) * options.cases
-        print(
-            f"| {label} | {cases} | {counts['blind']} | {by_format} | {margin:.2f} | {counts[False]} |",
-            flush=True,
-        )
-    if options.save:
-        np.savez_compressed(options.save, **sample)
-    return alarms
-
-
-def saved_outputs(path) -> dict[tuple[str, str, int], list[torch.Tensor]]:
-    """What `--save` wrote, by operation, format and seed."""
-    cases = {}
-    for key, data in np.load(path).items():
-        name, format, seed, _, dtype, shape = json.loads(key)
-        tensor = torch.from_numpy(data).view(getattr(torch, dtype)).reshape(shape)
-        cases.setdefault((name, format, seed), []).append(tensor)
-    return cases
+    sample, wrong, (share, shares) = Sample(options.save), 0, options.share
+    for name in [name for name in OPERATIONS if any(part in name for part in options.only)][share::shares]:
+        try:
+            wrong += _row(name, options, sample)
+        except Exception:
+            print(f"| {name} | did not run |\n{traceback.format_exc()}", flush=True)
+            wrong += 1
+        sample.save()
+    return wrong
 
 
 def main() -> int:
@@ -93,6 +84,14 @@ def main() -> int:
     parser.add_argument("--cases", type=int, default=50, help="for each operation and format")
     parser.add_argument("--seed", type=int, default=3000, help="the first one")
     parser.add_argument("--only", nargs="*", default=[""], help="parts of the operations' names")
+    parser.add_argument(
+        "--share",
+        type=int,
+        nargs=2,
+        default=(0, 1),
+        metavar=("I", "N"),
+        help="every N-th operation, from the I-th",
+    )
     parser.add_argument(
         "--save", help="keep the smallest passing outputs, as reference/captures/operations-NAME.npz"
     )

@@ -30,7 +30,7 @@ def _cut(x, bits):
     return (x.float().view(torch.int32) & -(1 << 23 - bits)).view(torch.float32)
 
 
-def _in_parts(a, b, run, part_dtype, total_dtype):
+def in_parts(a, b, run, part_dtype, total_dtype):
     total = 0
     for left, right in zip(a.split(run, 1), b.split(run, 1), strict=True):
         total = (total + (left.float() @ right.float().T).to(part_dtype).float()).to(total_dtype).float()
@@ -46,8 +46,8 @@ def _with_shortcuts(inputs, format) -> dict:
         return {"coarse accumulator": (coarse * inputs.descales[0] * inputs.descales[1]).bfloat16()}
     truncated = _cut(a.float() @ b.float().T, {"bf16": 7, "fp16": 10}[format]).to(a.dtype)
     return {
-        "16-bit accumulator": _in_parts(a, b, 32, torch.float32, a.dtype),
-        "16-bit splits": _in_parts(a, b, a.shape[1] // 4, a.dtype, torch.float32),
+        "16-bit accumulator": in_parts(a, b, 32, torch.float32, a.dtype),
+        "16-bit splits": in_parts(a, b, a.shape[1] // 4, a.dtype, torch.float32),
         "truncation": truncated,
     }
 

@@ -1,15 +1,18 @@
 """False alarms on other people's kernels for serving and training.
 
-python -m benchmarks.verdicts.serving [CASES] [DEVICE] [KERNEL ...]
+python -m benchmarks.verdicts.serving [CASES] [DEVICE] [KERNEL ...] [--save FILE] [--verbose]
 
 DEVICE is cuda, or an AMD GPU to emulate. With the latter, torch's own kernels run on the CPU.
+Each function here gives a problem, and a function that runs the kernel on it.
 """
 
+import argparse
 import collections
 import contextlib
 import functools
 import random
 import sys
+import traceback
 
 import numpy as np
 import torch
@@ -17,13 +20,23 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lpemu as lp
 from benchmarks.packages import vllm
+from benchmarks.verdicts.captures import Sample
+
+
+def _stream(pick):
+    """RandomState's streams are frozen, so that a recorded output keeps its inputs."""
+    return np.random.RandomState(pick.getrandbits(32))
+
+
+def _place(device):
+    return "cuda" if device == "cuda" else "cpu"
 
 
 def values(pick, *shape, dtype, size=1.0):
     """Normal; some have a mean in each channel and a few large channels, as a model's do."""
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(pick.getrandbits(32)))
+    x = torch.from_numpy(_stream(pick).standard_normal(shape))
     if pick.random() < 0.4:
-        x += torch.randn(shape[-1], generator=torch.Generator().manual_seed(pick.getrandbits(32)))
+        x += torch.from_numpy(_stream(pick).standard_normal(shape[-1]))
         x[..., pick.randrange(shape[-1])] *= 5
     return (x * size).to(dtype)
 
@@ -33,7 +46,7 @@ def sixteen_bits(pick):
 
 
 def vllm_paged(pick, device, cache=None):
-    module, place = vllm("triton_unified_attention"), "cuda" if device == "cuda" else "cpu"
+    place = _place(device)
     dtype, (heads, kv_heads), dim, page = torch.bfloat16, pick.choice([(4, 4), (8, 2)]), 64, 16
     queries = [pick.choice([1, 1, pick.randint(1, 70)]) for _ in range(pick.randint(1, 4))]
     keys = [count + pick.randint(0, 400) for count in queries]
@@ -47,16 +60,12 @@ def vllm_paged(pick, device, cache=None):
         descales = {
             name: x.to(place).expand(len(keys), kv_heads) for name, x in zip(descales, sizes, strict=True)
         }
-        extra = {"kv_quant_mode": module.KVQuantMode.FP8_PER_TENSOR}
     own = descales
     if cache == "int8":
         sizes = [x.float().abs().amax(-1) / 127 for x in (k, v)]
         k, v = ((x / size[..., None]).round().to(torch.int8) for x, size in zip((k, v), sizes, strict=True))
         extra = {f"{name}_scale_cache": x.to(place) for name, x in zip("kv", sizes, strict=True)}
-        extra["kv_quant_mode"], own = (
-            module.KVQuantMode.INT8_PER_TOKEN_HEAD,
-            dict(zip(descales, sizes, strict=True)),
-        )
+        own = dict(zip(descales, sizes, strict=True))
     # The kernel reads up to a tile past a sequence's last entry.
     table = [[pick.randrange(64) for _ in range(max(keys) // page + 4)] for _ in keys]
     whole = functools.partial(torch.tensor, dtype=torch.int32, device=place)
@@ -71,9 +80,20 @@ def vllm_paged(pick, device, cache=None):
         "sinks": pick.choice([None, values(pick, heads, dtype=torch.float32).to(place) + 3]),
     }
     q, k, v = (x.to(place) for x in (q, k, v))
-    out, longest = torch.empty_like(q), {"max_seqlen_q": max(queries), "max_seqlen_k": max(keys)}
-    module.unified_attention(q, k, v, out, **given, **longest, **descales, **extra, q_descale=None)
-    return lp.varlen_attention(q, k, v, **given, **own), out
+
+    def run():
+        module, out = vllm("triton_unified_attention"), torch.empty_like(q)
+        mode = module.KVQuantMode[
+            {None: "NONE", "fp8": "FP8_PER_TENSOR", "int8": "INT8_PER_TOKEN_HEAD"}[cache]
+        ]
+        longest = {"max_seqlen_q": max(queries), "max_seqlen_k": max(keys)}
+        with contextlib.nullcontext() if device == "cuda" else lp.amdgpu.triton(device):
+            module.unified_attention(
+                q, k, v, out, **given, **longest, **descales, **extra, q_descale=None, kv_quant_mode=mode
+            )
+        return out
+
+    return lp.varlen_attention(q, k, v, **given, **own), run
 
 
 def sdpa_backward(pick, device, backend):
@@ -82,23 +102,27 @@ def sdpa_backward(pick, device, backend):
     batch, queries, dim = pick.randint(1, 2), pick.choice([2, 17, 64, 200, 700]), pick.choice([32, 64, 128])
     options = {"is_causal": pick.random() < 0.5, "enable_gqa": kv_heads < heads}
     keys = queries if options["is_causal"] else pick.choice([5, 64, 333, 1100])
-    place, size = "cuda" if device == "cuda" else "cpu", pick.choice([0.05, 1, 1, 3])
+    place, size = _place(device), pick.choice([0.05, 1, 1, 3])
     shapes = ((heads, queries, size), (kv_heads, keys, 1), (kv_heads, keys, 1))
     q, k, v = (
         values(pick, batch, *x[:2], dim, dtype=dtype, size=x[2]).to(place).requires_grad_() for x in shapes
     )
     dout = torch.ones_like(q) if pick.random() < 0.2 else values(pick, *q.shape, dtype=dtype).to(place)
-    with sdpa_kernel(backend):
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
-    return lp.AttentionBackward(lp.sdpa(q, k, v, **options), dout), torch.autograd.grad(out, (q, k, v), dout)
+
+    def run():
+        with sdpa_kernel(backend):
+            out = torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
+        return torch.autograd.grad(out, (q, k, v), dout)
+
+    return lp.AttentionBackward(lp.sdpa(q, k, v, **options), dout), run
 
 
 def grouped_mm(pick, device):
     sizes = [pick.choice([0, 1, pick.randint(1, 200)]) for _ in range(pick.randint(1, 7))] + [3]
-    k, n, place = 8 * pick.randint(2, 300), 8 * pick.randint(2, 40), "cuda" if device == "cuda" else "cpu"
+    k, n, place = 8 * pick.randint(2, 300), 8 * pick.randint(2, 40), _place(device)
     a, b = (values(pick, *x, k, dtype=torch.bfloat16).to(place) for x in ([sum(sizes)], [len(sizes), n]))
     offs = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device=place)
-    return lp.Gemm(a, b.mT, "bf16", group_sizes=sizes), torch._grouped_mm(a, b.mT, offs)
+    return lp.Gemm(a, b.mT, "bf16", group_sizes=sizes), lambda: torch._grouped_mm(a, b.mT, offs)
 
 
 def _sizes(pick):
@@ -112,19 +136,18 @@ def addmm(pick, device):
         values(pick, m, n, dtype=dtype, size=10),
         {"alpha": pick.uniform(-2, 2), "beta": pick.uniform(-2, 2)},
     )
-    out = torch.addmm(*(x.to("cuda" if device == "cuda" else "cpu") for x in (c, a, b)), **factors)
-    return lp.Gemm(a, b, lp.format_of(out), c=c, **factors), out
+    placed = [x.to(_place(device)) for x in (c, a, b)]
+    return lp.Gemm(a, b, lp.format_of(a), c=c, **factors), lambda: torch.addmm(*placed, **factors)
 
 
 def _integers(pick, low, high, *shape):
-    generator = torch.Generator().manual_seed(pick.getrandbits(32))
-    return torch.randint(low, high, shape, dtype=torch.int8, generator=generator)
+    return torch.from_numpy(_stream(pick).randint(low, high, shape).astype(np.int8))
 
 
 def int_mm(pick, device):
     m, n, k = _sizes(pick)
     a, b = _integers(pick, -128, 128, m, k), _integers(pick, -128, 128, k, n)
-    return lp.Gemm(a, b), torch._int_mm(a, b)
+    return lp.Gemm(a, b), lambda: torch._int_mm(a, b)
 
 
 def int8_weights(pick, device):
@@ -132,7 +155,7 @@ def int8_weights(pick, device):
     a, b = values(pick, m, k, dtype=dtype, size=0.1), _integers(pick, -128, 128, n, k)
     descale = values(pick, n, dtype=dtype, size=0.01).abs()
     problem = lp.Gemm(a, b, lp.format_of(a), b_descale=descale, layout="rcr")
-    return problem, torch._weight_int8pack_mm(a, b, descale)
+    return problem, lambda: torch._weight_int8pack_mm(a, b, descale)
 
 
 def int4_weights(pick, device):
@@ -141,10 +164,9 @@ def int4_weights(pick, device):
     descale = values(pick, n, k // block, dtype=a.dtype).abs()
     # torch computes (b − 8) · descale + offset.
     pairs = torch.stack([descale.T, 0 * descale.T], -1).contiguous()
-    out = torch._weight_int4pack_mm_for_cpu(
-        a, torch._convert_weight_to_int4pack_for_cpu(b.int(), 1), block, pairs
-    )
-    return lp.Gemm(a, b, "bf16", b_descale=descale, b_zero_point=8, descale_block=block, layout="rcr"), out
+    problem = lp.Gemm(a, b, "bf16", b_descale=descale, b_zero_point=8, descale_block=block, layout="rcr")
+    packed = torch._convert_weight_to_int4pack_for_cpu(b.int(), 1)
+    return problem, lambda: torch._weight_int4pack_mm_for_cpu(a, packed, block, pairs)
 
 
 def torchao_weights(pick, device):
@@ -158,8 +180,8 @@ def torchao_weights(pick, device):
     else:
         weights = NVFP4Tensor.to_nvfp4(b, is_swizzled_scales=pick.random() < 0.5)
     bias = values(pick, n, dtype=a.dtype, size=10)
-    out = torch.nn.functional.linear(a, weights.dequantize(a.dtype), bias)
-    return lp.Gemm(a, weights, "bf16", bias=bias, layout="rcr"), out
+    problem = lp.Gemm(a, weights, "bf16", bias=bias, layout="rcr")
+    return problem, lambda: torch.nn.functional.linear(a, weights.dequantize(a.dtype), bias)
 
 
 KERNELS = {
@@ -181,22 +203,61 @@ ONLY_ON_CUDA = ("efficient-backward", "cudnn-backward")
 
 
 def case(name, seed, device):
-    is_emulated = device != "cuda" and name.startswith("vllm")
-    with lp.amdgpu.triton(device) if is_emulated else contextlib.nullcontext():
-        return KERNELS[name](random.Random(seed), device)
+    problem, run = KERNELS[name](random.Random(seed), device)
+    return problem, run()
 
 
-def main(count="300", device="cuda", *names):
-    for name in names or [x for x in KERNELS if device == "cuda" or x not in ONLY_ON_CUDA]:
-        verdicts = [lp.check(*case(name, seed, device)) for seed in range(int(count))]
-        outcomes = collections.Counter(" with ".join([x.status, *x.shortcuts]) for x in verdicts)
-        ratios = np.quantile([x.ratio for x in verdicts], [0, 0.5, 1]).round(2).tolist()
-        failing = [seed for seed, x in enumerate(verdicts) if x.status == "fail"]
-        print(
-            f"{name}: {dict(outcomes)}; error over a careful kernel's {ratios}; seeds that fail {failing}",
-            flush=True,
-        )
+def recorded_problem(name, device, seed):
+    """The problem that ran there, with its tensors on the CPU."""
+    return KERNELS[name](random.Random(seed), "cpu" if device == "cuda" else device)[0]
+
+
+def _row(name, options, sample) -> int:
+    """Prints it, and gives the number of cases that do not run. One that fails may name a true shortcut."""
+    outcomes, ratios, failing, unrun = collections.Counter(), [], [], []
+    ran_on = options.device if name.startswith("vllm") else _place(options.device)
+    for seed in range(options.cases):
+        try:
+            problem, out = case(name, seed, options.device)
+            verdict = lp.check(problem, out)
+        except Exception:
+            if not unrun:
+                traceback.print_exc()
+            unrun.append(seed)
+            continue
+        outcomes[" with ".join([verdict.status, *verdict.shortcuts])] += 1
+        ratios.append(verdict.ratio)
+        failing += [seed] * (verdict.status == "fail")
+        sample.add((name, ran_on), seed, out, verdict.status)
+        if options.verbose and not verdict.ok:
+            print(f"{name}, seed {seed}: {verdict}", flush=True)
+    ratios = np.quantile(ratios, [0, 0.5, 1]).round(2).tolist() if ratios else []
+    print(
+        f"{name}: {dict(outcomes)}; error over a careful kernel's {ratios}; "
+        f"seeds that fail {failing}; that do not run {unrun}",
+        flush=True,
+    )
+    return len(unrun)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", type=int, nargs="?", default=300)
+    parser.add_argument("device", nargs="?", default="cuda")
+    parser.add_argument("kernels", nargs="*", help=f"any of {', '.join(KERNELS)}")
+    parser.add_argument(
+        "--save", help="keep the smallest passing outputs, as reference/captures/serving-NAME.npz"
+    )
+    parser.add_argument("--verbose", action="store_true", help="print each verdict that does not pass")
+    options = parser.parse_args()
+    if unknown := set(options.kernels) - set(KERNELS):
+        parser.error(f"unknown kernel {unknown.pop()!r}; choose from {', '.join(KERNELS)}")
+    sample, unrun = Sample(options.save), 0
+    for name in options.kernels or [x for x in KERNELS if options.device == "cuda" or x not in ONLY_ON_CUDA]:
+        unrun += _row(name, options, sample)
+        sample.save()
+    return int(unrun > 0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main())

@@ -1,6 +1,7 @@
 """Torch tensors as input, and the flush-to-zero flag that torch can set."""
 
 import importlib.util
+import sys
 
 import numpy as np
 import pytest
@@ -62,3 +63,8 @@ def test_flush_to_zero_changes_nothing(torch, dtype):
         assert (tiny * 2).view(np.uint32) == 0, "the flag must still be set"
     finally:
         torch.set_flush_denormal(False)
+
+
+def test_arrays_are_taken_where_a_program_forbids_importing_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert lp.encode([1.0], "e4m3fn").tolist() == [0x38]

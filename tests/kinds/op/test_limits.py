@@ -209,3 +209,30 @@ def test_a_wrong_row_whose_values_cancel_is_named(bias, normal):
     out[9] = 1 - bias
     verdict = lp.check(op, out)
     assert verdict.status == "blind" and "in row 9 of out" in verdict.reason
+
+
+@pytest.mark.parametrize("is_affine", [False, True])
+def test_layer_norm_has_the_limits_of_its_steps_written_out(is_affine, normal):
+    def written_out(x, shape, weight, bias):
+        centred = x.float() - x.float().mean((-2, -1), keepdim=True)
+        y = centred * (centred.square().mean((-2, -1), keepdim=True) + 1e-5).rsqrt()
+        return y * weight + bias if is_affine else y
+
+    def variance(norm):
+        def reference(x, weight, bias):
+            return norm(
+                (x * 3 + 1).float(), (4, 32), *((weight.exp(), bias.exp()) if is_affine else (None, None))
+            )
+
+        return lp.Op(reference, *inputs).followed.careful.outputs["out"].variance
+
+    inputs = normal(6, 4, 32), *normal(2, 4, 32, dtype=torch.float32)
+    torch.testing.assert_close(
+        variance(torch.nn.functional.layer_norm), variance(written_out), rtol=1e-3, atol=0
+    )
+
+
+def test_a_mean_of_positive_terms_is_held_as_tightly_as_their_sum(normal):
+    x = normal(4, 4096, dtype=torch.float32).square()
+    op = lp.Op(torch.mean, x, 1)
+    assert lp.check(op, x.mean(1)).ok and lp.check(op, x.mean(1) * (1 + 5e-5)).status == "fail"

@@ -1,7 +1,6 @@
 """A sample of benchmarks/verdicts/operations.py, which runs all cases and seeds."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +8,10 @@ import pytest
 import lpemu as lp
 from benchmarks import packages
 from benchmarks.verdicts import operations_faults, operations_kinds
-from benchmarks.verdicts.operations import saved_outputs
+from benchmarks.verdicts.captures import FOLDER, saved_outputs
 from benchmarks.verdicts.operations_corpus import OPERATIONS, inputs_of
 
-CAPTURES = sorted((Path(__file__).parents[3] / "reference/captures").glob("operations-*.npz"))
+CAPTURES = sorted(FOLDER.glob("operations-*.npz"))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -331,11 +331,11 @@ def layer_norm(call: Call) -> tuple[Value, ...]:
         return squared(value.x, roundings * unit, value.variance)
 
     mean = step(reduce, aten.mean.dim, x, axes, True)
-    squares = torch.sub(x.x, mean.x, out=fresh(x.x)).square_()
-    variance = noise(x, 1).add_(noise(mean, 1)).add_(squares, alpha=unit)
-    of_squares = torch.add(variance, squares, alpha=6 * unit / 4, out=fresh(squares)).mul_(squares).mul_(4)
-    spread = step(reduce, aten.mean.dim, Value(squares, x.dtype, of_squares, x.sources), axes, True)
-    del of_squares
+    centred = torch.sub(x.x, mean.x, out=fresh(x.x))
+    variance = noise(x, 1).add_(noise(mean, 1)).addcmul_(centred, centred, value=unit)
+    terms = step(smooth, aten.pow.Tensor_Scalar, Value(centred, x.dtype, variance, x.sources), 2)
+    spread, squares = step(reduce, aten.mean.dim, terms, axes, True), terms.x
+    del centred, terms
     scale = step(smooth, aten.rsqrt.default, step(add, aten.add.Tensor, spread, call["eps"]))
     # Two factors that both err may both be near zero.
     variance.mul_(scale.x.square().add_(noise(scale), alpha=REACH**2 / 2 * x.is_noisy))

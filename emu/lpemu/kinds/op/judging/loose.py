@@ -20,7 +20,7 @@ from lpemu.kinds.op.judging.found import LEAST_VARIANCE, Found, as_rows, blocks
 
 # A share of a row's size that is no plain error.
 NEAR = constants.BLIND_GAIN / 2
-# Values below this may be masks, which say nothing of the size of the others.
+# Values below this may be masks, which say nothing of the size of the others. The mildest in use is −10⁴.
 _MASK = -(2.0**13)
 
 

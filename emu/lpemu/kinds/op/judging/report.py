@@ -26,7 +26,7 @@ from lpemu.kinds.op.judging.ties import Settled, settled
 _TRUNCATED = "output-truncated"
 _STEPS_SHOWN = 4
 # The limits after one sample are too tight. An output near them gets the real ones, so that its margin is true.
-_CLEAR_PASS = 3 / 4
+_CLEAR_PASS = 1 / constants.WORST_BINADE
 _NEAR_A_RUN = f"within {NEAR:.0%} of the truth or of a run that rounds as the reference does"
 
 
