@@ -76,9 +76,9 @@ def _cases(draw):
     yield "Llama's RMSNorm*, 8 rows", corpus.llama_norm, None, (x[:8].clone(), weight)
 
 
-def _seconds(job, device) -> float:
+def _seconds(job, device, repeats) -> float:
     times = []
-    for _ in range(2):
+    for _ in range(repeats):
         start = time.perf_counter() if device != "cpu" else time.process_time()
         job()
         if device != "cpu":
@@ -108,7 +108,7 @@ def measure(reference, kernel, inputs, device):
         assert not lp.check(lp.Op(reference, *inputs), wrong).ok
 
     wrong = tree_map_only(torch.Tensor, lambda x: (x.float() * 1.125).to(x.dtype), out)
-    own, fails, theirs = (_seconds(job, device) for job in (check, failing, plain))
+    own, fails, theirs = (_seconds(job, device, n) for job, n in ((check, 5), (failing, 2), (plain, 5)))
     # A check that fails takes every sample.
     memory, held = _peak(failing), _peak(plain) + sum(x.nbytes for x in tree_leaves(wide))
     scales = samples.SCALES
