@@ -1,7 +1,6 @@
 """A sample of benchmarks/verdicts/operations.py, which runs all cases and seeds."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +8,10 @@ import pytest
 import lpemu as lp
 from benchmarks import packages
 from benchmarks.verdicts import operations_faults, operations_kinds
-from benchmarks.verdicts.operations import saved_outputs
+from benchmarks.verdicts.captures import FOLDER, saved_outputs
 from benchmarks.verdicts.operations_corpus import OPERATIONS, inputs_of
 
-CAPTURES = sorted((Path(__file__).parents[3] / "reference/captures").glob("operations-*.npz"))
+CAPTURES = sorted(FOLDER.glob("operations-*.npz"))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -41,8 +40,9 @@ def test_a_planted_fault_fails_and_its_kernel_passes_without_it(name):
     assert (lp.check(op, right).status, lp.check(op, faulty).status) == ("pass", "fail")
 
 
-@pytest.mark.parametrize("name", ["attention", "GEMM"])
-def test_an_op_agrees_with_the_kind_of_its_own(name):
-    for group, label, own, op in operations_kinds.trials(name, "bf16", 0):
+# On these positive fp8 inputs, noise has the size that an accumulator too fine to replay could give.
+@pytest.mark.parametrize("case", [("attention", "bf16", 0), ("GEMM", "bf16", 0), ("GEMM", "fp8", 3004)])
+def test_an_op_agrees_with_the_kind_of_its_own(case):
+    for group, label, own, op in operations_kinds.trials(*case):
         assert own.status == op.status and (group == "wrong" or own.shortcuts == op.shortcuts), label
         assert op.ok == (group == "right") or group == "shortcut"

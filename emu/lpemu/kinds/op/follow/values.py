@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lpemu.formats.devices import Tensor
@@ -17,6 +18,8 @@ REACH = sigmas(1 << 24)
 # holds the approximate division, exp2 and roots, for which CUDA's and AMD's manuals give up to 2 last bits.
 FLOAT32_NOISE = FP32.epsilon / 2
 _HEAD = 64
+# numpy asks for huge pages from 4 MiB on.
+_LARGE = (4 << 20) // 8
 
 
 class Step(NamedTuple):
@@ -113,15 +116,27 @@ def cleaned(variance: Tensor) -> Tensor:
     return variance.nan_to_num_(0, 0, 0)
 
 
+def fresh(like: Tensor) -> Tensor:
+    """float64 memory of that shape. numpy's comes in huge pages; torch's page faults took half of a check's time."""
+    if like.is_cpu and like.numel() >= _LARGE and like.is_contiguous():
+        return torch.from_numpy(np.empty(like.shape))
+    return torch.empty_like(like, dtype=torch.float64)
+
+
+def squared(x: Tensor, factor: float = 1, plus: Tensor | None = None) -> Tensor:
+    """factor · x² + plus, in one pass over the memory."""
+    x = x.double()
+    return torch.addcmul(x.new_zeros(()) if plus is None else plus, x, x, value=factor, out=fresh(x))
+
+
 def with_rounding(value: Value, label: str) -> Value:
     """The kernel may round a scaled value, so each is taken to lie just above a power of two, where steps are long."""
     format, x = format_of(value.dtype), value.x
-    variance = x.square()
+    variance = squared(x, format.epsilon**2 / 12)
     if format.min_normal > FP32.min_normal:
-        coarsest = variance.clamp(min=format.min_normal**2).mul_(format.epsilon**2 / 12)
-        variance = torch.minimum(variance, coarsest, out=coarsest)
-    else:
-        variance.mul_(format.epsilon**2 / 12)
+        torch.minimum(
+            variance.clamp_(min=(format.min_normal * format.epsilon) ** 2 / 12), x.square(), out=variance
+        )
     if value.is_mixed:
         is_exact = x.to(value.dtype) == x
         variance.masked_fill_(is_exact if value.variance is None else is_exact & (value.variance == 0), 0)

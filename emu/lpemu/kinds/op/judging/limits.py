@@ -24,8 +24,9 @@ from lpemu.kinds.op.judging.loose import Loose, loose_in
 # The axes over which each test sums.
 _AXES = {"rows": (1,), "columns": (0,), "whole": (0, 1)}
 # A sampled error counts for at most this many σ, so that no few elements widen the limits of all.
-_MOST_SIGMAS = 10
-# A spread that is known from a few samples alone may be this many times too small: P(|t₄| > 4 · 4.9) is 4·10⁻⁵.
+_MOST_SIGMAS = REACH * constants.WORST_BINADE
+# A spread that is known from a few samples alone may be this many times too small.
+# benchmarks/verdicts/operations_constants.py measures it.
 _FEW_SAMPLES = 4
 _TINY, _HUGE = 1e-300, 1e30
 
@@ -33,7 +34,7 @@ _TINY, _HUGE = 1e-300, 1e30
 class Test(NamedTuple):
     # The share of its limit that each row, each column or the whole uses: [rows, 1], [1, columns] or [1, 1].
     used: Tensor
-    # Takes the flat place of one of those. In the answer, {row} stands for the name of its row.
+    # Takes the flat place of the worst of those. In the answer, {row} stands for the name of its row.
     detail: Callable[[int], str]
 
 
@@ -163,7 +164,7 @@ class Limits:
     ) -> None:
         """`drift` is a gain that a careful kernel may have throughout."""
         self.found, self.centre, self.variance, self.spread = found, centre, variance, spread
-        self._drift, self._has_jumps = drift, has_jumps
+        self._drift, self.has_jumps = drift, has_jumps
         self._size_limits: dict[str, Tensor] = {}
         self.gain_limits: dict[str, Tensor] = {}
         if spread is None:
@@ -183,7 +184,7 @@ class Limits:
 
     @functools.cached_property
     def loose(self) -> Loose | None:
-        return loose_in(self.centre, self.variance, self._has_jumps) if self.found.format else None
+        return loose_in(self.centre, self.variance) if self.found.format and not self.has_jumps else None
 
     def moved(self, shift: Tensor, noise: Tensor, sample: Tensor) -> "Limits":
         """For a kernel that has this error, and noise of this variance beside it, of which there is one sample."""
@@ -212,16 +213,17 @@ class Limits:
     def tests(self, values: Tensor | None = None) -> dict[str, Test]:
         """Of the kernel's output, or of other values in its place."""
         squares = self.squared_sigmas(values)
-        broken = squares.isinf().sum(1, keepdim=True) if not all_finite(squares) else squares.new_zeros(1, 1)
-        worst, column = squares.nan_to_num_(0, 0).max(1, keepdim=True)
+        broken = squares.new_zeros(1, 1)
+        if not all_finite(squares):
+            broken = squares.isinf().sum(1, keepdim=True)
+            squares.nan_to_num_(0, 0)
+        used = squares.amax(1, keepdim=True).sqrt_() / REACH
+        worst, column = squares[used.argmax()].max(0)
         tests = {
             "non-finite": Test(
                 torch.where(broken > 0, math.inf, 0), lambda _: f"{int(broken.sum()):,} misplaced Inf or NaN"
             ),
-            "elements": Test(
-                worst.sqrt() / REACH,
-                lambda row: f"{self._off(float(worst[row]))} in column {int(column[row])} of {{row}}",
-            ),
+            "elements": Test(used, lambda _: f"{self._off(float(worst))} in column {int(column)} of {{row}}"),
         }
         if self._size_limits:
             for name, total in _sums(torch.mul, squares, self._counted).items():
