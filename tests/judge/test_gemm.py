@@ -137,3 +137,15 @@ def test_float64_inputs_and_odd_blocks_are_judged_without_a_recipe():
     assert lp.check(lp.Gemm(a, b), a.astype(np.float32) @ b.astype(np.float32)).ok
     left, right = lp.quantize(a, "e4m3fn", 8), lp.quantize(b, "e4m3fn", 20, 0)
     assert lp.check(lp.Gemm(left, right), left.dequantize() @ right.dequantize()).ok
+
+
+@pytest.mark.parametrize(("spread", "k"), [(3, 4096), (5, 4096), (2, 16384)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_float32_sum_may_lose_its_tiny_terms_but_no_more(spread, k, is_transposed):
+    """The weights of a softmax times positive values, added one by one."""
+    random = np.random.default_rng(k + spread)
+    a, b = np.exp(spread * random.normal(size=(24, k))).astype(np.float32), random.random((k, 16), np.float32)
+    a, b = (b.T, a.T) if is_transposed else (a, b)
+    out = np.add.accumulate(a[:, :, None] * b, axis=1)[:, -1]
+    assert lp.assert_ok(lp.Gemm(a, b), out).shortcuts == ()
+    assert lp.check(lp.Gemm(a, b), out * np.float32(1 - 1e-4)).status == "fail"

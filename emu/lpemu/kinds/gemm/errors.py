@@ -42,6 +42,7 @@ _NARROW_SUMS = ("accumulator-16-bit", "splits-16-bit", _STATED_SUMS)
 # The ways of splitting K that are tried, and the corner of the output that picks the best of them.
 _TILES, _MOST_SPLITS, _CORNER, _FINALISTS = (16, 32, 64, 128, 256), 64, 16, 3
 _OVERFLOW = 2.0**127
+_SAMPLED_PRODUCTS, _SAMPLED_COLUMNS = 256, 8
 _FLOAT32_ROUNDING = constants.ROUNDING_RMS * FP32.epsilon
 
 T = TypeVar("T")
@@ -211,8 +212,9 @@ class GemmErrors:
             variance, drift = _FLOAT32_ROUNDING**2 * 4 * is_scaled * product**2, 0 * drift
         # Operands that tf32 holds exactly lose nothing by going through a matrix unit.
         if FP32 in self.formats and "tf32" not in how and not (a.is_tf32 and b.is_tf32):
-            # These sums round to nearest. They drift only where the same product is added again and again.
+            # These sums round to nearest. They drift only where one product is added again and again, or is too small.
             drift = drift * self.device.put(np.minimum(4 * a.repeats[:, None] * b.repeats + 2 / k, 1))
+            drift = drift + running * _absorbed(a.values, b.values, running)
         narrow = []
         for name in how.keys() & _NARROW_SUMS:
             total, of_sums = how[name].product(left, right)
@@ -277,6 +279,23 @@ class GemmErrors:
         for narrow in sorted(misses, key=misses.__getitem__)[:_FINALISTS]:
             is_chain = narrow.rounds_total and not narrow.turns and narrow.run in _TILES[:4]
             yield Form("accumulator-16-bit" if is_chain else "splits-16-bit", narrow)
+
+
+def _absorbed(a: Tensor, b: Tensor, running: Tensor) -> Tensor:
+    """The share of each sum that lies in products below half of its last place, which an addition rounds away.
+
+    It is sampled: for each row against a few columns, and for each column against a row of ones.
+    """
+    k, columns = a.shape[1], slice(None, None, -(-len(b) // _SAMPLED_COLUMNS))
+    some = Device.holding(a).put(np.random.default_rng(0).permutation(k)[:_SAMPLED_PRODUCTS])
+
+    def share(products: Tensor, sums: Tensor) -> Tensor:
+        is_lost = abs(products) < FP32.epsilon / 2 * sums[..., None]
+        return finite(k * abs(library_of(a).where(is_lost, products, 0).mean(axis=-1)) / sums)
+
+    of_rows = share(a[:, None, some] * b[columns][:, some], running[:, columns]).mean(axis=1, keepdims=True)
+    one_signed = finite(abs(row_sums(a[:, some])) / row_sums(abs(a[:, some])))
+    return of_rows + one_signed * share(b[:, some], abs(b.sum(axis=1)))
 
 
 def _through(format: Format, x: Array) -> Array:

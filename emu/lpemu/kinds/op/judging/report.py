@@ -25,6 +25,8 @@ from lpemu.kinds.op.judging.ties import Settled, settled
 
 _TRUNCATED = "output-truncated"
 _STEPS_SHOWN = 4
+# A second rounding changes about a quarter of the elements. This share decides a hint, and no status.
+_SPREAD = 1 / 16
 # The limits after one sample are too tight. An output near them gets the real ones, so that its margin is true.
 _CLEAR_PASS = 1 / constants.WORST_BINADE
 _NEAR_A_RUN = f"within {NEAR:.0%} of the truth or of a run that rounds as the reference does"
@@ -208,6 +210,25 @@ def _loose_remarks(careful: _Account) -> Iterator[Finding]:
             yield Finding("loose rows", 0, detail, "fixed")
 
 
+def _missing_cast(verdict: Verdict, found: Found) -> Iterator[Finding]:
+    """Further roundings put many elements a step off, with no gain."""
+    failed = {finding.name for finding in verdict.findings if not finding.ok}
+    is_noise = "elements" in failed and not failed & {"non-finite", "gain"}
+    is_spread = verdict.failing > _SPREAD * verdict.elements
+    if (
+        is_noise
+        and is_spread
+        and found.format
+        and found.format.bits == 16
+        and verdict.ratio < constants.MOST_UNCONFIRMED
+    ):
+        detail = (
+            f"the error is that of a rounding or two more. If the kernel rounds to {found.format} on the way, "
+            "put the same cast in the reference"
+        )
+        yield Finding("hint", 0, detail, "fixed")
+
+
 def _sampled_accuracy(reference: Reference, sides: Settled, found: Found) -> Accuracy:
     (limits,) = _limits(reference, sides, {found.name: found}).values()
     reference.inputs.free_memory()
@@ -254,6 +275,7 @@ def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow
     findings = (
         *verdict.findings,
         *cost,
+        *_missing_cast(verdicts[name], found[name]),
         *_loose_remarks(careful),
         *_remarks(sides, verdict.status == "fail"),
     )
