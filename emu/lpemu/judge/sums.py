@@ -70,6 +70,12 @@ def aligned_rule(target: str, format: str = "e4m3fn") -> AlignedSum:
 # CK reports that MI450 floors the 128 products of an instruction to multiples of 2^(e − 13), where e is frexp's
 # exponent of the largest. That e lies up to 2 above the exponent that a rule aligns to, so 11 to 13 bits stay.
 _FLOORING = [AlignedSum(128, bits, "down", "nearest_even", late_c=LateC()) for bits in (14, 13, 12, 11)]
+# What a unit for narrow products may be, where no silicon says: those, gfx950's, or one that cuts toward zero.
+_UNMEASURED = [
+    *_FLOORING,
+    aligned_rule("gfx950"),
+    AlignedSum(32, 13, "toward_zero", "nearest_even", late_c=LateC()),
+]
 
 
 def coarse_forms(length: int, may_fall: bool = False) -> list[Form]:
@@ -170,9 +176,7 @@ def coarse_statement(statement: Statement, unit: Unit, promote_every: int) -> St
     if not (own or unit.evidence == "assumed"):
         return statement
     # No report has an AMD unit cut its running sum, as Hopper's does.
-    unknown = (
-        [*map(Accumulator, (*_FLOORING, aligned_rule("gfx950"))), *near] if unit.evidence == "assumed" else []
-    )
+    unknown = [*map(Accumulator, _UNMEASURED), *near] if unit.evidence == "assumed" else []
     return statement._replace(
         accepts=statement.accepts | (set() if unknown else {"coarse-accumulator"}),
         accumulator=tuple(x.form for x in own),

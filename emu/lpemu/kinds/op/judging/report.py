@@ -210,20 +210,16 @@ def _loose_remarks(careful: _Account) -> Iterator[Finding]:
             yield Finding("loose rows", 0, detail, "fixed")
 
 
-def _missing_cast(verdict: Verdict, found: Found) -> Iterator[Finding]:
-    """Further roundings put many elements a step off, with no gain."""
-    failed = {finding.name for finding in verdict.findings if not finding.ok}
-    is_noise = "elements" in failed and not failed & {"non-finite", "gain"}
-    is_spread = verdict.failing > _SPREAD * verdict.elements
-    if (
-        is_noise
-        and is_spread
-        and found.format
-        and found.format.bits == 16
-        and verdict.ratio < constants.MOST_UNCONFIRMED
-    ):
+def _missing_cast(verdict: Verdict, limits: Limits) -> Iterator[Finding]:
+    """Further roundings put many elements a step off, as often up as down."""
+    format = limits.found.format
+    if format is None or format.bits != 16 or verdict.failing <= _SPREAD * verdict.elements:
+        return
+    relative = limits.found.values / limits.centre - 1
+    is_even = abs(float(relative.nan_to_num(0, 0, 0).sign().mean())) < _SPREAD
+    if is_even and verdict.ratio < constants.MOST_UNCONFIRMED:
         detail = (
-            f"the error is that of a rounding or two more. If the kernel rounds to {found.format} on the way, "
+            f"the error is that of a rounding or two more. If the kernel rounds to {format} on the way, "
             "put the same cast in the reference"
         )
         yield Finding("hint", 0, detail, "fixed")
@@ -275,7 +271,7 @@ def report(reference: Reference, problem: str, outputs: Mapping[str, Any], allow
     findings = (
         *verdict.findings,
         *cost,
-        *_missing_cast(verdicts[name], found[name]),
+        *_missing_cast(verdicts[name], careful.limits[name]),
         *_loose_remarks(careful),
         *_remarks(sides, verdict.status == "fail"),
     )
