@@ -73,6 +73,10 @@ from lpemu.kinds.rope.generate import random_rope as random_rope
 from lpemu.kinds.rope.problem import Rope as Rope
 from lpemu.kinds.rope.recipe import RopeRecipe as RopeRecipe
 from lpemu.kinds.rope.tables import rope_tables as rope_tables
+from lpemu.models.cost import model_cost as model_cost
+from lpemu.models.narrowing import Narrowing as Narrowing
+from lpemu.models.record import ModelCost as ModelCost
+from lpemu.models.record import ModelCosts as ModelCosts
 from lpemu.native.threads import threads as threads
 from lpemu.probing.fit import NoModelFits as NoModelFits
 from lpemu.probing.fit import probe as probe

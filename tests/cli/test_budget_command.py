@@ -46,6 +46,14 @@ def test_recipes_and_targets_side_by_side(lpemu, real):
     assert by_target["sm90"]["stages"]["output rounding"]["rms"] == 0
 
 
+def test_cache_formats_side_by_side(lpemu, real):
+    expected = lp.budget(real, cache=["e4m3", "mxfp4"]).to_dict()
+    found = figures(lpemu("budget --inputs qkv.npz --mask b --sink 2 --cache e4m3 --cache mxfp4 --json"))
+    assert {name: x["stages"] for name, x in found.items()} == {
+        name: x["stages"] for name, x in expected.items()
+    }
+
+
 def test_gemm_and_rope(lpemu):
     a, b, cos = np.random.default_rng(0).standard_normal((3, 32, 32))
     np.savez("ab.npz", a=a, b=b)

@@ -160,6 +160,42 @@ def test_each_recipe_gets_its_own_fp8():
     assert budgets["ck-gfx1250"].to_dict() == lp.budget(by_hand, CK, source=real).to_dict()
 
 
+@pytest.mark.parametrize("name", "qkv")
+@pytest.mark.parametrize("scales", ["none", "mx"])
+def test_the_only_operand_that_e4m3_cannot_hold_takes_the_blame(name, scales):
+    generator = np.random.default_rng(0)
+    tensors = dict(zip("qkv", generator.integers(-3, 4, (3, 1, 40, 2, 32)) / 2, strict=True))
+    tensors[name] = generator.normal(size=(1, 40, 2, 32))
+    real = lp.Attention(**tensors, layout="bshd", kv_lengths=[35], out_format="bf16")
+    budget = lp.budget(real, CK, quantize=scales)
+    whole = budget["input quantization"]
+    assert budget[f"{name.upper()} quantization"].rms == approx(whole.rms) and whole.rms > 0.01
+    assert sorted(part.rms for part in whole.parts)[1] < 1e-14
+    assert budget.to_dict()["stages"]["input quantization"]["parts"].keys() == {p.name for p in whole.parts}
+
+
+def test_cache_formats_side_by_side():
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 2, 40, 32)).astype(np.float32)
+    real = lp.Attention(q, k, v)
+    budgets = lp.budget(real, cache=["e5m2/none", "int8/token", "mxfp4"])
+
+    def attend(k, v):
+        weights = np.exp(q.astype(float) @ k.astype(float).mT / math.sqrt(32))
+        return weights @ v.astype(float) / weights.sum(-1, keepdims=True)
+
+    k8, v8 = (x.astype(ml_dtypes.float8_e5m2) for x in (k, v))
+    e5m2 = budgets["e5m2/none"]
+    np.testing.assert_allclose(e5m2["K quantization"].error, attend(k8, v) - attend(k, v), atol=1e-12)
+    np.testing.assert_allclose(e5m2["V quantization"].error, attend(k8, v8) - attend(k8, v), atol=1e-12)
+    assert budgets["int8/token"].total.rms < e5m2.total.rms < budgets["mxfp4"].total.rms
+    assert e5m2["Q quantization"].rms == 0 and "\n  K quantization" in repr(budgets)
+
+    under_a_kernel = lp.budget(real, "flash3-sm90", cache="e5m2/none")
+    assert under_a_kernel["K quantization"].rms == approx(e5m2["K quantization"].rms, rel=0.01)
+    assert 1e-3 < under_a_kernel["Q quantization"].rms < 3e-3 and under_a_kernel.evidence == "assumed"
+    assert list(lp.budget(real, [CK, "ck-gfx950"], cache="int8")) == ["int8, ck-gfx1250", "int8, ck-gfx950"]
+
+
 def test_targets_side_by_side():
     budgets = lp.budget(gemm([256, 1], [256, 1], "e4m3"), "cublas-sm90", targets=["sm90", "gfx1250"])
     assert {label: budget.total.largest for label, budget in budgets.items()} == {"sm90": 1, "gfx1250": 0}
@@ -210,6 +246,11 @@ def test_tables_keep_names_as_text_and_state_the_evidence():
         (gemm([1], [1], a_descale=2), "sm90", {"quantize": "row"}, "a problem of real values"),
         (attention(*FLAT, [1, 2], v_descale=2), CK, {"quantize": "bs"}, "a problem of real values"),
         (attention(*FLAT, [1, 2]), CK, {"quantize": "column"}, "choose from none, tensor"),
+        (gemm([1], [1]), "sm90", {"cache": "e4m3"}, "takes attention"),
+        (attention(*FLAT, [1, 2]), CK, {"cache": "e4m3", "quantize": "head"}, "neither source nor quantize"),
+        (attention(*FLAT, [1, 2], "e4m3"), None, {"cache": "int8"}, "a problem of real values"),
+        (attention(*FLAT, [1, 2]), None, {"cache": "int8/row"}, "choose from tensor, head, token"),
+        (attention(*FLAT, [1, 2]), None, {"cache": []}, "nothing to compare"),
         (rope([1, 0], 1, 0), "rope-float32", {"quantize": "pt"}, "takes attention or a GEMM"),
     ],
 )

@@ -38,7 +38,12 @@ def test_budget_bars_end_at_each_stages_error(problem):
     budget = lp.budget(problem, "ck-gfx1250")
     ax = lp.plots.budget({"_mine $\\no$": budget})
     ends = [bar.get_x() + bar.get_width() for bar in ax.patches]
-    assert ends == pytest.approx([stage.rms for stage in (*budget, budget.total)])
+    assert ends == pytest.approx(
+        [budget[name].rms for name in ("P quantization", "output rounding", "total")]
+    )
+    assert (
+        "first product, exp2, second product" in " ".join(ax.get_xlabel().split()) and ax.get_xlim()[0] > 1e-4
+    )
     assert "assumed" in ax.get_legend().get_texts()[0].get_text()
 
 
@@ -56,13 +61,15 @@ def test_one_wrong_row_shows_in_the_verdict_and_the_map(problem):
     ax = lp.plots.verdict(explanation.verdict)
     crossing = [bar.get_x() + bar.get_width() > 1 for bar in ax.patches]
     assert any(crossing) and crossing == [not finding.ok for finding in explanation.verdict.findings]
+    ax.figure.canvas.draw()
+    assert min(text.get_window_extent().x0 for text in ax.texts) > ax.bbox.x1, "no line runs through a figure"
     cells = lp.plots.error_map(explanation).images[0].get_array()
     assert np.argwhere(cells.filled(0)).tolist() == [[1, 700 // 3]]
     assert np.argwhere(cells.mask).tolist() == [[0, 5 // 3]]
 
 
 def test_bad_input(problem):
-    for draw in (lp.plots.budget, lp.plots.verdict, lp.plots.error_map):
+    for draw in (lp.plots.budget, lp.plots.verdict, lp.plots.error_map, lp.plots.model_cost, lp.plots.layers):
         with pytest.raises(TypeError, match="not Attention"):
             draw(problem)
     with pytest.raises(ValueError, match="in that order"):

@@ -1,25 +1,22 @@
 """`lpemu budget`"""
 
 import dataclasses
-import io
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import lpemu as lp
-from lpemu.base.checks import unknown
-from lpemu.cli.options import Json, as_json, say, write_file
+from lpemu.cli.options import Json, as_json, say
+from lpemu.cli.pictures import Plot, check_picture, write_picture
 from lpemu.core.registry import kind_of
 from lpemu.files.golden import load
 from lpemu.files.inputs import Source, parse_source, read_inputs
-from lpemu.files.stored import check_destination
 from lpemu.judge.budget.split import budget as split_by_stage
 
 app = typer.Typer()
 
 _BESIDE_QKV = ("q_descale", "k_descale", "v_descale", "sink", "bias", "alibi")
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 @app.command()
@@ -27,7 +24,9 @@ def budget(
     golden: Annotated[Path | None, typer.Argument(metavar="[GOLDEN]", help="A golden file.")] = None,
     recipe: Annotated[
         list[str] | None,
-        typer.Option(help="Repeat it to compare. Default: the golden file's, or ck-gfx1250."),
+        typer.Option(
+            help="Repeat it to compare. Default: the golden file's; or ck-gfx1250, but none with --cache."
+        ),
     ] = None,
     target: Annotated[
         list[str] | None, typer.Option(help="Run each recipe on this GPU. Repeat it to compare.")
@@ -40,6 +39,10 @@ def budget(
         str | None,
         typer.Option(help="Bring float inputs to each recipe's fp8: tensor, head, row, block or mx."),
     ] = None,
+    cache: Annotated[
+        list[str] | None,
+        typer.Option(help="Store K and V as e4m3, int8/token, mxfp4 or the like. Repeat it to compare."),
+    ] = None,
     mask: Annotated[
         str | None, typer.Option(help="Without GOLDEN. As in CK: t, b, or b:LEFT,RIGHT[,PREFIX].")
     ] = None,
@@ -49,13 +52,11 @@ def budget(
     layout: Annotated[str | None, typer.Option(help="Without GOLDEN: bhsd (the default) or bshd.")] = None,
     out_format: Annotated[str | None, typer.Option(help="Default: as in `lpemu golden`.")] = None,
     json: Json = False,
-    plot: Annotated[Path | None, typer.Option(help="Draw the budget in a .png, .svg or .pdf file.")] = None,
+    plot: Plot = None,
 ) -> None:
-    """Split a result's error by stage, and compare recipes and targets side by side."""
+    """Split a result's error by stage, and compare recipes, targets and cache formats side by side."""
     sources = [parse_source(source) for source in inputs or ()]
-    check_destination(plot, golden, *(path for source in sources for path in source.files()))
-    if plot is not None and plot.suffix.lower() not in _PICTURES:
-        raise unknown("kind of picture", plot.suffix, _PICTURES)
+    check_picture(plot, golden, *(path for source in sources for path in source.files()))
     try:
         logits = None if sink is None else [float(part) for part in sink.split(",")]
     except ValueError:
@@ -63,7 +64,7 @@ def budget(
     options: dict[str, Any] = {
         name: x for name, x in {"mask": mask, "sink": logits, "layout": layout}.items() if x is not None
     }
-    recipes: list[Any] = recipe or ["ck-gfx1250"]
+    recipes: Any = recipe or (None if cache and not target else ["ck-gfx1250"])
     if golden is not None:
         if options:
             raise ValueError(f"--{next(iter(options))} cannot be combined with a golden file, which sets it")
@@ -78,10 +79,9 @@ def budget(
     if out_format is not None:
         problem = dataclasses.replace(problem, out_format=out_format)
 
-    moved: dict[str, Any] = {"targets": target} if target else {}
-    budgets = split_by_stage(problem, recipes, source=source, quantize=quantize, **moved)
-    if plot is not None:
-        write_file(plot, _picture(budgets, plot.suffix[1:].lower()))
+    compared: dict[str, Any] = {"targets": target or None, "cache": cache or None}
+    budgets = split_by_stage(problem, recipes, source=source, quantize=quantize, **compared)
+    write_picture(plot, "budget", budgets)
     say(as_json(budgets.to_dict()) if json else budgets if len(budgets) > 1 else next(iter(budgets.values())))
 
 
@@ -99,13 +99,3 @@ def _before_quantizing(problem: Any, sources: list[Source]) -> Any:
             )
     descales = {f"{name}_descale": None for name in scaled}
     return dataclasses.replace(problem, **tensors, **descales)
-
-
-def _picture(budgets: Any, kind: str) -> bytes:
-    try:
-        from lpemu.plots.budgets import budget as draw
-    except ModuleNotFoundError as error:
-        raise ValueError(f"--plot: {error}") from None
-    stream = io.BytesIO()
-    draw(budgets).figure.savefig(stream, format=kind, dpi=120)
-    return stream.getvalue()

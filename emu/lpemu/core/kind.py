@@ -111,6 +111,10 @@ class Stages(Generic[P, R]):
     quantized: Callable[[P, Any, str], P] | None = None
     # From a problem and its source, where the rounding of the inputs is more than one stage.
     input_checkpoints: Callable[[P, P], Mapping[str, Array]] | None = None
+    # The same within the one stage "input quantization", operand by operand. None stands for the problem's truth.
+    input_parts: Callable[[P, P], Mapping[str, Array | None]] = lambda problem, source: {}
+    # Gives a problem of real values a cache in the named format, and says whether a kernel is to read it.
+    with_cache: Callable[[P, str, bool], P] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
-"""Pictures of formats, verdicts and budgets. Each function draws on `ax`, or on a new figure, and returns the axes."""
+"""Pictures of formats and results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from lpemu.plots.budgets import budget
 from lpemu.plots.formats import precision, rounding
+from lpemu.plots.models import layers, model_cost
 from lpemu.plots.verdicts import error_map, verdict
 
-__all__ = ["budget", "error_map", "precision", "rounding", "verdict"]
+__all__ = ["budget", "error_map", "layers", "model_cost", "precision", "rounding", "verdict"]

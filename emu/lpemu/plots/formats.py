@@ -6,7 +6,7 @@ import numpy as np
 
 from lpemu.formats.convert import cast
 from lpemu.formats.record import Format, FormatLike, Rounding, get_format
-from lpemu.plots.canvas import axes, legend_beside, literal
+from lpemu.plots.canvas import axes, legend_beside, literal, nudged
 
 _SAMPLES = 2001
 
@@ -16,8 +16,10 @@ def precision(*formats: FormatLike, ax: Any = None) -> Any:
     if not formats:
         raise ValueError("name at least one format, as in precision('e4m3fn', 'e5m2')")
     records, ax = [get_format(format) for format in formats], axes(ax, 3.2)
-    lines = [ax.stairs(*_bits_by_binade(format), linewidth=2, alpha=0.8) for format in records]
-    ax.set(xlabel="log₂ of the magnitude", ylabel="significant bits")
+    lines = [ax.stairs(*_bits_by_binade(format), baseline=None, linewidth=2) for format in records]
+    for index, line in enumerate(lines):
+        line.set_transform(nudged(ax, index, len(lines), 2))
+    ax.set(xlabel="log₂ of the magnitude", ylabel="significant bits", ylim=(0, None))
     ax.locator_params(integer=True)
     legend_beside(ax, lines, [format.name for format in records])
     return ax
@@ -47,11 +49,13 @@ def rounding(
     results = [
         cast(x, format, mode, saturate, seed=0 if mode == "stochastic" else None) for mode in roundings
     ]
-    ax = axes(ax, 3.2)
+    ax = axes(ax, 4)
     lines = ax.plot(x, x, color="0.6", linewidth=1)
-    # Modes agree on long stretches, so each is drawn thinner than the one beneath it.
-    for index, y in enumerate(results):
-        lines += ax.plot(x, y.astype(np.float64), ".", markersize=1.5 + 2.5 * (len(results) - 1 - index))
+    for y in results:
+        lines += ax.plot(x, y.astype(np.float64), ".", markersize=2)
+    ax.autoscale_view()
+    for index, line in enumerate(lines[1:]):
+        line.set_transform(nudged(ax, index, len(results), 3))
     ax.set(xlabel="input", ylabel=f"in {literal(get_format(format))}")
     legend_beside(ax, lines, ["exact", *roundings])
     for handle in ax.get_legend().legend_handles:

@@ -7,7 +7,7 @@ import numpy as np
 from lpemu.core.verdict import Verdict
 from lpemu.judge.faults.explanation import Explanation
 from lpemu.judge.faults.shape import WILD
-from lpemu.plots.canvas import axes, literal
+from lpemu.plots.canvas import axes, figures_beside, literal
 
 _LEAST_USED, _MOST_USED = 1e-3, 1e3
 # Cells are merged by their maximum, so that one wrong row survives in a small picture.
@@ -21,18 +21,10 @@ def verdict(result: Verdict, *, ax: Any = None) -> Any:
     findings, ax = result.findings, axes(ax, 1.1 + 0.28 * len(result.findings), "x")
     ends = np.clip([finding.used for finding in findings], _LEAST_USED, _MOST_USED)
     colours = ["tab:blue" if finding.ok else "tab:red" for finding in findings]
-    bars = ax.barh(
-        [finding.name for finding in findings], ends - _LEAST_USED, left=_LEAST_USED, color=colours
-    )
-    ax.bar_label(
-        bars,
-        [f"{finding.used:.3g}" for finding in findings],
-        padding=3,
-        size=8,
-        bbox={"color": "white", "pad": 0},
-    )
+    ax.barh([finding.name for finding in findings], ends - _LEAST_USED, left=_LEAST_USED, color=colours)
+    figures_beside(ax, [f"{finding.used:.3g}" for finding in findings])
     ax.axvline(1, color="black", linewidth=1)
-    ax.set(xscale="log", xlim=(_LEAST_USED, 4 * _MOST_USED), xlabel="share of the limit used")
+    ax.set(xscale="log", xlim=(_LEAST_USED, 2 * ends.max(initial=1)), xlabel="share of the limit used")
     ax.invert_yaxis()
     evidence = f" (evidence: {result.evidence})" if result.evidence else ""
     ax.set_title(literal(f"{result.status.upper()} against {result.against}{evidence}"), size=10)

@@ -86,10 +86,19 @@ def test_every_layer_in_order(torch):
 
 def test_what_cannot_be_followed_is_not_guessed(torch):
     q, k, v = torch.randn(3, 4, 4)
-    for model in (
-        lambda: (q @ k.T).tanh().softmax(-1) @ v,
-        lambda: (q @ k.T).softmax(0) @ v,
-        lambda: (q @ k.T).masked_fill(q > 0, 0).softmax(-1) @ v,
+    sinks = torch.ones(4, 1)
+    for operation, weights in (
+        ("relu", lambda s: s.relu().softmax(-1)),
+        ("softmax", lambda s: s.softmax(0)),
+        ("masked_fill", lambda s: s.masked_fill(q > 0, 0).softmax(-1)),
+        ("tanh", lambda s: (s + q).tanh().softmax(-1)),
+        ("tanh", lambda s: (s - s.amax(-1, keepdim=True)).tanh().softmax(-1)),
+        ("cat", lambda s: torch.cat([s, q[:, :1]], -1).softmax(-1)[:, :-1]),
+        ("cat", lambda s: torch.cat([s - 1, sinks], -1).softmax(-1)[:, :-1]),
+        ("mul", lambda s: (2 * torch.cat([s, sinks], -1)).softmax(-1)[:, :-1]),
+        ("getitem", lambda s: torch.cat([s, sinks], -1).softmax(-1)[:, 1:]),
     ):
-        with pytest.raises(ValueError, match="no attention that can be captured"):
-            lp.capture(model)
+        with pytest.raises(ValueError, match=f"can be captured: the scores pass through {operation};"):
+            lp.capture(lambda weights=weights: weights(q @ k.T) @ v)
+    with pytest.warns(UserWarning, match="1 of the model's attentions are left out"):
+        assert len(lp.capture(lambda: [(q @ k.T).softmax(axis) @ v for axis in (0, 1)])) == 1

@@ -9,6 +9,9 @@ from lpemu.base.html_table import html_table
 from lpemu.core.verdict import json_safe
 from lpemu.formats.arrays import Array
 
+# HTML keeps spaces of this kind.
+_INDENT = "\N{NO-BREAK SPACE}" * 2
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -24,11 +27,13 @@ class Stage:
     share: float
     # float64, shaped like the output.
     error: Array = field(repr=False)
+    # What its error is the sum of, such as "K quantization" within "input quantization".
+    parts: tuple["Stage", ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Budget:
-    """The stages' errors add up to the total, element by element. `budget["exp2"]` gives one stage."""
+    """The stages' errors add up to the total, element by element. `budget["exp2"]` gives a stage or a part."""
 
     problem: str
     recipe: str
@@ -37,7 +42,7 @@ class Budget:
     total: Stage
 
     def __getitem__(self, name: str) -> Stage:
-        named = {stage.name: stage for stage in (*self.stages, self.total)}
+        named = {stage.name: stage for stage in self.rows.values()}
         if name not in named:
             raise KeyError(f"no stage {name!r}; choose from {', '.join(named)}")
         return named[name]
@@ -46,37 +51,39 @@ class Budget:
         return iter(self.stages)
 
     @property
+    def rows(self) -> dict[str, Stage]:
+        """The stages, each followed by its parts, and the total. The keys are a table's, with the parts indented."""
+        return {
+            stage.name if stage is whole else f"{_INDENT}{stage.name}": stage
+            for whole in (*self.stages, self.total)
+            for stage in (whole, *whole.parts)
+        }
+
+    @property
     def dominant(self) -> Stage:
         return max(self.stages, key=lambda stage: stage.rms)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for strict JSON: Inf and NaN become strings."""
-        figures = ("rms", "largest", "gain", "share")
-        *stages, total = (
-            {name: json_safe(getattr(stage, name)) for name in figures} for stage in (*self, self.total)
-        )
         about = {"problem": self.problem, "recipe": self.recipe, "evidence": self.evidence}
-        return about | {
-            "stages": dict(zip((stage.name for stage in self), stages, strict=True)),
-            "total": total,
-        }
+        return about | {"stages": {stage.name: _plain(stage) for stage in self}, "total": _plain(self.total)}
 
     def _table(self) -> tuple[str, list[str], list[list[str]], str]:
         rows = [
             [
-                stage.name,
+                name,
                 _figure(stage.rms),
                 _figure(stage.largest),
                 _figure(stage.gain, "+"),
                 _percent(stage.share),
             ]
-            for stage in (*self.stages, self.total)
+            for name, stage in self.rows.items()
         ]
         note = f"Evidence for this arithmetic: {self.evidence}. RMS and gain are relative to the truth."
         return f"{self.recipe}: {self.problem}", ["stage", "RMS", "largest", "gain", "share"], rows, note
 
     def __repr__(self) -> str:
-        return _text_table(*self._table())
+        return text_table(*self._table())
 
     def _repr_html_(self) -> str:
         return html_table(*self._table())
@@ -87,7 +94,7 @@ class Budgets(Mapping[str, Budget]):
 
     def __init__(self, budgets: Mapping[str, Budget]) -> None:
         if not budgets:
-            raise ValueError("there is nothing to compare; give at least one recipe")
+            raise ValueError("there is nothing to compare; give at least one recipe or cache format")
         self._budgets = {str(label): budget for label, budget in budgets.items()}
 
     def __getitem__(self, label: str) -> Budget:
@@ -100,20 +107,18 @@ class Budgets(Mapping[str, Budget]):
         return len(self._budgets)
 
     @property
-    def stage_names(self) -> list[str]:
-        longest_first = sorted(self.values(), key=lambda budget: -len(budget.stages))
-        return list(dict.fromkeys(stage.name for budget in longest_first for stage in budget))
+    def row_names(self) -> list[str]:
+        longest_first = sorted((budget.rows for budget in self.values()), key=lambda rows: -len(rows))
+        return [*dict.fromkeys(name for rows in longest_first for name in list(rows)[:-1]), "total"]
 
     def to_dict(self) -> dict[str, Any]:
         return {label: budget.to_dict() for label, budget in self.items()}
 
     def _table(self) -> tuple[str, list[str], list[list[str]], str]:
         columns = [
-            {stage.name: _figure(stage.rms) for stage in (*budget, budget.total)} for budget in self.values()
+            {name: _figure(stage.rms) for name, stage in budget.rows.items()} for budget in self.values()
         ]
-        rows = [
-            [name, *(column.get(name, "") for column in columns)] for name in (*self.stage_names, "total")
-        ]
+        rows = [[name, *(column.get(name, "") for column in columns)] for name in self.row_names]
         rows.append(["total gain", *(_figure(budget.total.gain, "+") for budget in self.values())])
         rows.append(["evidence", *(budget.evidence for budget in self.values())])
         problems = {budget.problem for budget in self.values()}
@@ -121,10 +126,15 @@ class Budgets(Mapping[str, Budget]):
         return caption, ["stage", *self], rows, "RMS error and gain, relative to the truth."
 
     def __repr__(self) -> str:
-        return _text_table(*self._table())
+        return text_table(*self._table())
 
     def _repr_html_(self) -> str:
         return html_table(*self._table())
+
+
+def _plain(stage: Stage) -> dict[str, Any]:
+    figures = {name: json_safe(getattr(stage, name)) for name in ("rms", "largest", "gain", "share")}
+    return figures | ({"parts": {part.name: _plain(part) for part in stage.parts}} if stage.parts else {})
 
 
 def _figure(value: float, sign: str = "") -> str:
@@ -135,10 +145,10 @@ def _percent(share: float) -> str:
     return "" if math.isnan(share) else f"{share:z.1%}"
 
 
-def _text_table(caption: str, headings: list[str], rows: list[list[str]], note: str) -> str:
+def text_table(caption: str, headings: list[str], rows: list[list[str]], note: str) -> str:
     first, *widths = (max(map(len, column)) for column in zip(headings, *rows, strict=True))
     lines = [
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        "  ".join([name.replace(_INDENT, "  ").ljust(first), *map(str.rjust, cells, widths)]).rstrip()
         for name, *cells in (headings, *rows)
     ]
     return "\n".join([caption, "", *lines, "", note])

@@ -4,8 +4,9 @@ A stage's error is the step from one of its kind's checkpoints to the next, so i
 really reach it.
 """
 
+import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -16,6 +17,7 @@ from lpemu.core.problem import Problem, main_output
 from lpemu.core.recipe import Recipe
 from lpemu.core.recipes import RecipeLike, get_recipe, on_target, recipe_for
 from lpemu.core.registry import kind_of
+from lpemu.core.storage import WIDE
 from lpemu.formats.arrays import Array
 from lpemu.judge.budget.record import Budget, Budgets, Stage
 from lpemu.native.float_mode import ieee_mode
@@ -24,11 +26,18 @@ from lpemu.targets.record import Target
 
 Several: TypeAlias = list[Any] | tuple[RecipeLike, ...] | dict[str, Any]
 Recipes: TypeAlias = RecipeLike | Several
+Caches: TypeAlias = list[str] | tuple[str, ...]
 Targets: TypeAlias = Sequence[TargetLike] | None
 
 
 @overload
 def budget(problem: Problem, *, output: str | None = None) -> Budget: ...
+@overload
+def budget(problem: Problem, recipe: Several, *, cache: str | Caches) -> Budgets: ...
+@overload
+def budget(problem: Problem, recipe: RecipeLike | None = None, *, cache: str) -> Budget: ...
+@overload
+def budget(problem: Problem, recipe: RecipeLike | None = None, *, cache: Caches) -> Budgets: ...
 @overload
 def budget(
     problem: Problem, recipe: Several, *, source: Problem | None = None, quantize: str | None = None
@@ -44,6 +53,7 @@ def budget(
     *,
     source: Problem | None = None,
     quantize: str | None = None,
+    cache: str | Caches | None = None,
     targets: Sequence[TargetLike],
 ) -> Budgets: ...
 def budget(
@@ -52,6 +62,7 @@ def budget(
     *,
     source: Problem | None = None,
     quantize: str | None = None,
+    cache: str | Caches | None = None,
     targets: Targets = None,
     output: str | None = None,
 ) -> Budget | Budgets:
@@ -61,8 +72,12 @@ def budget(
     problem is itself the source, and `quantize` names the scales with which to bring it to each recipe's
     own fp8: those of `quantize_attention` or `quantize_gemm`.
 
-    A list of recipes, or a dict of them by label, gives `Budgets`, side by side. So does `targets`, which
-    runs each recipe on each of those GPUs.
+    For attention, `cache` instead stores K and V in a format such as "e4m3", "int8/token" or "mxfp4". It needs no
+    recipe; one that is given reads Q and the cache in 16 bits. Attention's input quantization has a part each for
+    Q, K and V.
+
+    A list of recipes, or a dict of them by label, gives `Budgets`, side by side. So does a list of caches, and
+    `targets`, which runs each recipe on each of those GPUs.
 
     An Op takes none of these. Its stages are the reference's steps, the costliest first, each with the error that
     a rounding to 16 bits there gives the first output, or the one that `output` names.
@@ -73,6 +88,7 @@ def budget(
             "recipe": recipe,
             "source": source,
             "quantize": quantize,
+            "cache": cache,
             "targets": targets,
         }.items():
             if given is not None:
@@ -83,7 +99,13 @@ def budget(
             f"output={output!r} is for an Op; the budget of {kind.name} is that of its main output"
         )
     stages = kind.emulated("a budget splits a recipe's error").stages()
-    if recipe is None:
+    if cache is not None:
+        if stages.with_cache is None or source is not None or quantize is not None:
+            raise ValueError(f"cache={cache!r} takes attention, and neither source nor quantize besides")
+        if recipe is None and targets is not None:
+            raise ValueError("targets needs a recipe to run on them")
+        source = problem
+    elif recipe is None:
         raise TypeError(f"the budget of {kind.name} splits a recipe's error; give one from `lpemu recipes`")
     if source is not None and (kind_of(source), main_output(source).shape) != (
         kind,
@@ -94,21 +116,20 @@ def budget(
         if source is not None or stages.quantized is None:
             raise ValueError(f"quantize={quantize!r} takes attention or a GEMM, and no source besides")
         source = problem
-    recipes = _labelled(recipe, targets, problem)
-    reference = truth(problem if source is None else source).out
-    budgets = {
-        label: _budget(
-            stages,
-            stages.quantized(problem, one, quantize)
-            if stages.quantized and quantize is not None
-            else problem,
-            one,
-            source,
-            reference,
-        )
-        for label, one in recipes.items()
-    }
-    several = targets is not None or isinstance(recipe, list | tuple | Mapping)
+    recipes: Mapping[str, Recipe | None] = (
+        {"": None} if recipe is None else _labelled(recipe, targets, problem)
+    )
+    reference, budgets = truth(problem if source is None else source).out, {}
+    for format in _listed(cache):
+        for label, one in recipes.items():
+            narrowed = problem
+            if stages.with_cache and cache is not None:
+                narrowed = stages.with_cache(problem, format, one is not None)
+                label = f"{format}, {label}" if len(recipes) > 1 else format
+            elif stages.quantized and quantize is not None:
+                narrowed = stages.quantized(problem, one, quantize)
+            budgets[label] = _budget(stages, narrowed, one, source, reference, format)
+    several = targets is not None or any(isinstance(x, list | tuple | Mapping) for x in (recipe, cache))
     return Budgets(budgets) if several else budgets.popitem()[1]
 
 
@@ -163,31 +184,44 @@ def _listed(given: Any) -> Sequence[Any]:
 
 @ieee_mode
 def _budget(
-    kind: Stages[Any, Any], problem: Problem, recipe: Recipe, source: Problem | None, reference: Array
+    kind: Stages[Any, Any],
+    problem: Problem,
+    recipe: Recipe | None,
+    source: Problem | None,
+    reference: Array,
+    cache: str | None,
 ) -> Budget:
-    recipe = recipe_for(problem, recipe)
-    inputs: Mapping[str, Array] = {}
-    result = emulate(problem, recipe)
-    if source is not None:
-        inputs = (
-            kind.input_checkpoints(problem, source)
-            if kind.input_checkpoints
-            else {"input quantization": truth(problem).out}
-        )
-    checkpoints = {**inputs, **kind.checkpoints(problem, recipe, result), "output rounding": result.out}
-    total = _step(reference, result.out.astype(np.float64))
+    checkpoints: dict[str, Any] = {}
+    parts: Mapping[str, Array] = {}
+    if source is not None and kind.input_checkpoints:
+        checkpoints |= kind.input_checkpoints(problem, source)
+    elif source is not None:
+        checkpoints["input quantization"] = exact = truth(problem).out
+        parts = {name: exact if x is None else x for name, x in kind.input_parts(problem, source).items()}
+    name, evidence = "exact arithmetic", "defined"
+    if recipe is not None:
+        recipe = recipe_for(problem, recipe)
+        result = emulate(problem, recipe)
+        checkpoints |= {**kind.checkpoints(problem, recipe, result), "output rounding": result.out}
+        # No kernel that widens its cache was measured.
+        is_widened = cache is not None and cache not in WIDE
+        name, evidence = recipe.name, "assumed" if is_widened else result.evidence or "assumed"
+    total = _step(reference, [*checkpoints.values()][-1].astype(np.float64))
     judged = np.where(np.isfinite(reference), reference, 0)
-    stages, before = [], reference
-    for name, checkpoint in checkpoints.items():
-        assert checkpoint is not None
-        # Once an output is not finite, no later stage is blamed for it.
-        after = np.where(np.isfinite(before), checkpoint.astype(np.float64), before)
-        stages.append(_stage(name, _step(before, after), judged, total))
-        before = after
-    evidence = result.evidence or "assumed"
-    return Budget(
-        problem.describe(), recipe.name, evidence, tuple(stages), _stage("total", total, judged, total)
-    )
+
+    def steps(outputs: Mapping[str, Array]) -> Iterator[Stage]:
+        before = reference
+        for name, output in outputs.items():
+            # Once an output is not finite, no later stage is blamed for it.
+            after = np.where(np.isfinite(before), output.astype(np.float64), before)
+            yield _stage(name, _step(before, after), judged, total)
+            before = after
+
+    first, *later = steps(checkpoints)
+    stages = dataclasses.replace(first, parts=tuple(steps(parts))), *later
+    described = problem.describe() if source is None or cache is None else source.describe()
+    name = name if cache is None else f"{name}, cache {cache}"
+    return Budget(described, name, evidence, stages, _stage("total", total, judged, total))
 
 
 def _step(before: Array, after: Array) -> Array:

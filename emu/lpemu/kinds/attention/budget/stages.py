@@ -8,6 +8,7 @@ import numpy as np
 from lpemu.core.kind import Stages
 from lpemu.core.result import Result
 from lpemu.formats.arrays import Array
+from lpemu.kinds.attention.budget.inputs import input_parts, scaled_values, with_cache
 from lpemu.kinds.attention.budget.job import CONTINUATIONS, FROM_P, FROM_ROUNDED_P, FROM_SCORES, Continuation
 from lpemu.kinds.attention.emulate.job import ROWS_AT_ONCE
 from lpemu.kinds.attention.emulate.launch import Observer, launch
@@ -16,7 +17,6 @@ from lpemu.kinds.attention.generate import quantize_attention
 from lpemu.kinds.attention.problem import Attention, heads_first
 from lpemu.kinds.attention.recipe import AttentionRecipe, ResolvedAttention
 from lpemu.kinds.attention.suited import suited_to
-from lpemu.kinds.attention.truth import real_values
 from lpemu.native.cpu import LANES, round_up
 from lpemu.native.routine import Routine, scratch
 
@@ -62,10 +62,8 @@ def quantized(problem: Attention, recipe: AttentionRecipe, descales: Any) -> Att
 
 
 def _padded_values(problem: Attention) -> Array:
-    values = np.zeros((*problem.codes[2].shape[:3], round_up(problem.v_dim, LANES)))
-    for index, (batch, _, keys) in enumerate(problem.sequences):
-        values[batch, :, keys.slice, : problem.v_dim] = real_values(problem, "v", index)
-    return values
+    lacking = round_up(problem.v_dim, LANES) - problem.v_dim
+    return np.pad(scaled_values(problem, "v"), [(0, 0)] * 3 + [(0, lacking)])
 
 
 def _continue_exactly(plan: Plan, split: int, values: Array) -> tuple[Array, Array, Array]:
@@ -92,4 +90,4 @@ def _continue_exactly(plan: Plan, split: int, values: Array) -> tuple[Array, Arr
     return sums, totals, frames
 
 
-STAGES = Stages(checkpoints, quantized)
+STAGES = Stages(checkpoints, quantized, input_parts=input_parts, with_cache=with_cache)

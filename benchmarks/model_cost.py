@@ -1,0 +1,73 @@
+"""The figures of docs/budgets.md: `python -m benchmarks.model_cost [formats | ranking | coverage ...]`.
+
+The texts are topics of Python's own reference, which every installation has.
+"""
+
+import sys
+import time
+from pydoc_data.topics import topics
+
+import numpy as np
+
+import lpemu as lp
+from lpemu.models.estimate import positive_ratio, ratio
+
+SMOL, DISTIL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+TEXTS = [
+    topics[name]
+    for name in ("execmodel", "objects", "import", "types", "calls", "assignment", "comparisons", "debugger")
+]
+CACHE = lp.Narrowing(cache="e4m3")
+
+
+def formats() -> None:
+    narrowings = [
+        lp.Narrowing(attention="fp32", weights="fp32"),
+        *(lp.Narrowing(cache=format) for format in ("int8/token", "e4m3", "mxfp4")),
+        lp.Narrowing(attention="e4m3/head", recipe="flash3-sm90"),
+        lp.Narrowing(weights="e4m3", activations="e4m3"),
+        lp.Narrowing(weights="nvfp4"),
+    ]
+    start = time.process_time()
+    print(lp.model_cost(SMOL, TEXTS, narrowings, max_tokens=512))
+    print(
+        f"{(time.process_time() - start) / len(TEXTS) / (len(narrowings) + 1):.1f} s of CPU for a window's pass"
+    )
+
+
+def ranking() -> None:
+    """Holds the ranking, which takes one backward pass, against a run for each layer."""
+    ranked = lp.model_cost(SMOL, TEXTS, CACHE, max_tokens=128)
+    names = [layer.name for layer in ranked.layers]
+    alone = lp.model_cost(SMOL, TEXTS, [lp.Narrowing(cache="e4m3", only=x) for x in names], max_tokens=128)
+    measured = np.array([cost.kl.value for cost in alone.values()])
+    shares, lows, highs = np.array([layer.share for layer in ranked.layers]).T
+    parts = measured / measured.sum()
+    print(f"the layers' own KLs add up to {measured.sum() / ranked.kl.value:.2f} of the whole")
+    print(f"correlation {np.corrcoef(shares, parts)[0, 1]:.2f}")
+    print(f"{((lows < parts) & (parts < highs)).sum()} of {len(names)} intervals hold the layer's own part")
+    print(f"the five costliest alone are ranked {(np.argsort(-measured)[:5] + 1).tolist()}")
+
+
+def coverage() -> None:
+    """How often the interval from a few texts holds the figure of all of them."""
+    texts = list({text[:200]: text for text in topics.values() if len(text) > 600}.values())
+    sums = lp.model_cost(DISTIL, texts, CACHE, max_tokens=128, rank=False).sums
+    generator = np.random.default_rng(0)
+    for name, estimate, above in (
+        ("KL", positive_ratio, sums.kl),
+        ("loss", ratio, sums.loss - sums.reference_loss),
+    ):
+        whole = above.sum() / sums.tokens.sum()
+        for count in (3, 8):
+            found = [
+                estimate(above[x], sums.tokens[x]) for x in generator.integers(len(texts), size=(2000, count))
+            ]
+            print(
+                f"{name}, {count} of {len(texts)} texts: {np.mean([x.low < whole < x.high for x in found]):.1%}"
+            )
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ("formats", "ranking", "coverage"):
+        {"formats": formats, "ranking": ranking, "coverage": coverage}[part]()

@@ -1,0 +1,76 @@
+"""`lpemu cost`"""
+
+import itertools
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import lpemu as lp
+from lpemu.base import progress
+from lpemu.cli.options import Json, as_json, say
+from lpemu.cli.pictures import Plot, check_picture, write_picture
+from lpemu.files.stored import regular_file
+
+app = typer.Typer()
+
+
+def _repeated(purpose: str, *names: str, metavar: str = "FORMAT") -> Any:
+    return typer.Option(*names, metavar=metavar, help=purpose)
+
+
+@app.command()
+def cost(
+    model: Annotated[str, typer.Argument(help="A Hugging Face causal language model: its name or folder.")],
+    texts: Annotated[list[Path], typer.Argument(help="UTF-8 text files. Several give honest intervals.")],
+    cache: Annotated[list[str] | None, _repeated("K and V, such as e4m3, int8/token or mxfp4.")] = None,
+    attention: Annotated[list[str] | None, _repeated("Q, K and V, such as e4m3/head.")] = None,
+    q: Annotated[list[str] | None, _repeated("Q alone.", "--q")] = None,
+    k: Annotated[list[str] | None, _repeated("K alone.", "--k")] = None,
+    v: Annotated[list[str] | None, _repeated("V alone.", "--v")] = None,
+    recipe: Annotated[list[str] | None, _repeated("Emulate this attention kernel.", metavar="RECIPE")] = None,
+    weights: Annotated[list[str] | None, _repeated("Of the linear layers, such as uint4/128.")] = None,
+    activations: Annotated[list[str] | None, _repeated("The linear layers' inputs.")] = None,
+    linear_recipe: Annotated[list[str] | None, _repeated("Emulate this GEMM.", metavar="RECIPE")] = None,
+    head: Annotated[bool, typer.Option("--head", help="Narrow the output head too.")] = False,
+    only: Annotated[
+        list[str] | None, _repeated("Narrow only these, as in '*.mlp'.", metavar="MODULE")
+    ] = None,
+    skip: Annotated[list[str] | None, _repeated("Leave these as they are.", metavar="MODULE")] = None,
+    window: Annotated[
+        int | None, typer.Option(help="The tokens that the model reads at once. Default: 512.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Read only this many tokens of each text.")] = None,
+    rank: Annotated[
+        bool | None, typer.Option(help="Find the layers that cost most. Default: unless comparing.")
+    ] = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Measure what formats cost a language model, in KL divergence and perplexity.
+
+    Repeat a format's or a recipe's option to compare. Every combination is run.
+    """
+    check_picture(plot, *texts)
+    options = {"cache": cache, "attention": attention, "q": q, "k": k, "v": v, "recipe": recipe}
+    options |= {"weights": weights, "activations": activations, "linear_recipe": linear_recipe}
+    given = {name: values for name, values in options.items() if values}
+    if not given:
+        raise ValueError("give a format, such as --cache e4m3 or --weights mxfp4 (see `lpemu cost --help`)")
+    narrowings = [
+        lp.Narrowing(**dict(zip(given, values, strict=True)), head=head, only=only or (), skip=skip or ())
+        for values in itertools.product(*given.values())
+    ]
+    contents = [_read(path) for path in texts]
+    progress.keep_talking("loading the model")
+    rank = len(narrowings) == 1 if rank is None else rank
+    costs = lp.model_cost(model, contents, narrowings, window=window, max_tokens=max_tokens, rank=rank)
+    say(as_json(costs.to_dict()) if json else costs)
+    write_picture(plot, "model_cost", costs)
+
+
+def _read(path: Path) -> str:
+    try:
+        return regular_file(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None

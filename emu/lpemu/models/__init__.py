@@ -1,0 +1,1 @@
+"""What narrow formats cost a whole language model."""

@@ -1,0 +1,161 @@
+"""Runs a model on each window, as it is and under each narrowing, and compares its predictions."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lpemu.base import progress
+from lpemu.formats.arrays import Array
+from lpemu.models.narrowing import Narrowing, matches
+from lpemu.models.record import ModelCost, Sums
+from lpemu.models.run import Run
+from lpemu.models.texts import Window
+from lpemu.targets.record import weakest
+
+_LOGITS_AT_ONCE = 1 << 20
+# A change in the probabilities beyond any that rounding makes: √ε of bf16.
+_LEAK = 2.0**-3.5
+_TASK, _STEPS_PER_PASS = "running the model", 100
+
+
+class _Pass(NamedTuple):
+    sums: Sums
+    # For each layer: its part of the KL divergence, the energy of its error, and that of its output.
+    layers: dict[str, tuple[float, float, float]]
+    left: dict[str, None]
+    evidence: set[Any]
+
+
+def measure(
+    model: Any, windows: list[Window], narrowings: Mapping[str, Narrowing], rank: bool
+) -> dict[str, ModelCost]:
+    for narrowing in narrowings.values():
+        _check(model, narrowing)
+    if rank and any(weight.is_inference() for weight in model.parameters()):
+        raise ValueError(
+            "the model was made under inference_mode, which has no backward pass; give rank=False"
+        )
+    total, done = len(windows) * (1 + len(narrowings)) * _STEPS_PER_PASS, 0
+
+    def report(number: int, part: float) -> None:
+        nonlocal done
+        if (step := int((number + part) * _STEPS_PER_PASS)) > done:
+            progress.advance(_TASK, done := step, total)
+
+    reports = (functools.partial(report, number) for number in itertools.count())
+    passes: dict[str, list[_Pass]] = {label: [] for label in narrowings}
+    with _evaluating(model), torch.inference_mode(False), torch.no_grad():
+        _check_causal(model, windows[0])
+        for window in windows:
+            tokens = torch.from_numpy(window.tokens).to(model.device)
+            reference = Run(model, Narrowing(), next(reports)).logits(tokens)
+            for label, narrowing in narrowings.items():
+                run = Run(model, narrowing, next(reports))
+                passes[label].append(_compared(run, tokens, reference, rank))
+                if not run.traces and (narrowing.narrows_attention or narrowing.narrows_linear):
+                    raise ValueError(f"{narrowing!r} leaves no layer to narrow; loosen only, skip or head")
+    progress.advance(_TASK, total, total)
+    return {label: _cost(model, windows, narrowings[label], each, rank) for label, each in passes.items()}
+
+
+def _check(model: Any, narrowing: Narrowing) -> None:
+    names = [name for name, _ in itertools.chain(model.named_modules(), model.named_parameters()) if name]
+    for what in ("only", "skip"):
+        for pattern in getattr(narrowing, what):
+            if not any(matches(name, pattern) for name in names):
+                raise ValueError(
+                    f"{what} holds {pattern!r}, which matches no module; "
+                    f"their names are like {names[len(names) // 8]!r}, and * stands for any text"
+                )
+    implementation = model.config.get_text_config()._attn_implementation
+    if narrowing.narrows_attention and re.search("flash|flex|paged", implementation or ""):
+        raise ValueError(
+            f"the model's attention runs inside {implementation}, where it cannot be narrowed; "
+            "load it with attn_implementation='eager'"
+        )
+
+
+def _check_causal(model: Any, window: Window) -> None:
+    """transformers also loads encoders such as BERT as causal models, and their perplexity would mean nothing."""
+    first, second = window.tokens[:2].tolist()
+    tokens = torch.tensor([[first, second], [first, abs(second - 1)]], device=model.device)
+    one, other = model(input_ids=tokens, use_cache=False).logits[:, 0].float().softmax(-1)
+    if (one - other).abs().sum() > _LEAK:
+        raise ValueError(
+            f"the predictions of this {type(model).__name__} depend on later tokens; give a causal model"
+        )
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _compared(run: Run, tokens: Any, reference: Any, rank: bool) -> _Pass:
+    with torch.set_grad_enabled(rank):
+        logits = run.logits(tokens)
+    # The KL divergence's derivative by the logits.
+    slopes, sums = torch.zeros_like(logits), np.zeros(4)
+    for rows in torch.arange(len(tokens) - 1, device=logits.device).split(
+        _LOGITS_AT_ONCE // logits.shape[1] + 1
+    ):
+        log_p, log_q = (x[rows].double().log_softmax(-1) for x in (reference, logits))
+        p, following = log_p.exp(), tokens.to(rows.device)[rows + 1, None]
+        figures = (
+            torch.where(p == 0, 0, p * (log_p - log_q)),
+            -log_p.gather(1, following),
+            -log_q.gather(1, following),
+            log_p.argmax(-1) != log_q.argmax(-1),
+        )
+        sums += [float(x.sum()) for x in figures]
+        if rank:
+            slopes[rows] = (log_q.exp() - p).to(slopes.dtype)
+    parts = [0.0] * len(run.traces)
+    if rank and run.traces:
+        gates = [trace.gate for trace in run.traces.values()]
+        # KL is about quadratic in the layers' errors, so by Euler's theorem half these derivatives add up to it.
+        parts = [float(x) / 2 for x in torch.autograd.grad(logits, gates, slopes, materialize_grads=True)]
+    layers = {
+        name: (part, trace.error_energy, trace.energy)
+        for (name, trace), part in zip(run.traces.items(), parts, strict=True)
+    }
+    return _Pass(Sums(np.array(len(tokens) - 1), *sums), layers, run.left, run.evidence)
+
+
+def _cost(
+    model: Any, windows: list[Window], narrowing: Narrowing, passes: list[_Pass], rank: bool
+) -> ModelCost:
+    texts = [window.text for window in windows]
+    pieces = texts if any(texts) else range(len(windows))
+
+    def by_piece(by_window: Any) -> Array:
+        return np.bincount(pieces, by_window)
+
+    names = dict.fromkeys(name for one in passes for name in one.layers)
+    layers = {name: np.array([one.layers.get(name, (0, 0, 0)) for one in passes]).T for name in names}
+    evidence = set[Any]().union(*(one.evidence for one in passes))
+    return ModelCost(
+        model=model.name_or_path or type(model).__name__,
+        dtype=str(model.dtype).removeprefix("torch."),
+        narrowing=str(narrowing),
+        evidence=weakest(list(evidence)) if evidence else None,
+        texts=texts[-1] + 1,
+        window=max(len(window.tokens) for window in windows),
+        left=tuple(dict.fromkeys(name for one in passes for name in one.left)),
+        sums=Sums(*map(by_piece, zip(*(one.sums for one in passes), strict=True))),
+        layer_parts={name: by_piece(x[0]) for name, x in layers.items()} if rank else {},
+        layer_errors={name: float(np.sqrt(x[1].sum() / (x[2].sum() or 1))) for name, x in layers.items()},
+    )

@@ -1,0 +1,147 @@
+"""One pass of a model, in which each narrowed layer's output takes the place of the model's own.
+
+Nothing in the model is replaced: a torch function mode sees its operations, and hooks tell which module is running.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lpemu.base.checks import is_refusal
+from lpemu.kinds.attention.capture import WHAT_IS_FOLLOWED
+from lpemu.kinds.attention.torch_call import Call
+from lpemu.kinds.attention.torch_recorder import Recorder, operation_name
+from lpemu.models.attention import narrowed_attention
+from lpemu.models.linear import narrowed_linear
+from lpemu.models.narrowing import Narrowing
+from lpemu.models.weights import Product, Weights, is_within
+
+
+@dataclass
+class Trace:
+    """What narrowing did to one layer."""
+
+    # A factor of 1 on the layer's error. The KL divergence's derivative by it ranks the layers.
+    gate: Any
+    error_energy: float = 0.0
+    energy: float = 0.0
+
+
+class Run(Recorder):
+    def __init__(self, model: Any, narrowing: Narrowing, report: Callable[[float], None]) -> None:
+        """`report` gets the part of the pass that is done."""
+        super().__init__(self._attention, self._lose)
+        self.traces: dict[str, Trace] = {}
+        self.left: dict[str, None] = {}
+        self.evidence: set[Any] = set()
+        self._model, self._narrowing, self._report = model, narrowing, report
+        self._weights = Weights(model)
+        self._head = ""
+        # The names of the modules that are running, and the number of attentions that came before each.
+        self._running = [("", 0)]
+        self._attentions = 0
+
+    def logits(self, tokens: Any) -> Any:
+        """[tokens, vocabulary]"""
+        is_narrowed = self._narrowing.narrows_attention or self._narrowing.narrows_linear
+        with self._hooks(), self if is_narrowed else contextlib.nullcontext():
+            logits = self._model(input_ids=tokens[None], use_cache=False).logits[0]
+        if self._narrowing.narrows_attention and not self._attentions:
+            raise ValueError(f"{type(self._model).__name__} ran no attention; {WHAT_IS_FOLLOWED}")
+        for layer, operation in self._weights.unfollowed().items():
+            if self._covers(layer):
+                raise ValueError(
+                    f"the weights of {layer} go to {operation}, where lpemu cannot narrow them; it follows "
+                    f"floats of 16 bits or more into linear, matmul, addmm and grouped_mm. {_remedy(layer)}"
+                )
+        self.left |= self._weights.not_linear
+        return logits
+
+    @contextlib.contextmanager
+    def _hooks(self) -> Iterator[None]:
+        modules, head = list(self._model.named_modules()), self._model.get_output_embeddings()
+        with contextlib.ExitStack() as stack:
+            for number, (name, module) in enumerate(modules):
+                self._head = name if module is head else self._head
+                enter = functools.partial(self._enter, name, number / len(modules))
+                stack.enter_context(module.register_forward_pre_hook(enter))
+                stack.enter_context(module.register_forward_hook(self._leave))
+            yield
+
+    def _enter(self, name: str, part_done: float, *_: Any) -> None:
+        self._running.append((name, self._attentions))
+        self._report(part_done)
+        if self._narrowing.narrows_linear:
+            self._weights.enter(name)
+
+    def _leave(self, module: Any, *_: Any) -> None:
+        if type(module).__name__.endswith("Attention") and self._running[-1][1] == self._attentions:
+            self._refuse_attention(f"it is a {type(module).__name__} in which none was recognised")
+        self._running.pop()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(function, types, args, kwargs)
+        if not self._narrowing.narrows_linear:
+            return result
+        module, operation = self._running[-1][0], operation_name(function)
+        product = self._weights.product_in(module, operation, args, kwargs or {}, result)
+        if product is None or not result.numel() or not self._covers(product.layer):
+            return result
+        return self._replace(product.layer, result, lambda: self._linear(product, result))
+
+    def _linear(self, product: Product, out: Any) -> tuple[Any, str | None]:
+        narrow, evidence = narrowed_linear(*product[1:5], self._narrowing)
+        if product.ends is not None:
+            # Rows past the last expert's belong to none.
+            narrow = torch.cat([narrow, out[len(narrow) :]])
+        return narrow.reshape(out.mT.shape).mT if product.is_transposed else narrow.reshape(
+            out.shape
+        ), evidence
+
+    def _attention(self, call: Call, out: Any) -> Any:
+        self._attentions += 1
+        layer = self._running[-1][0]
+        if not (self._narrowing.narrows_attention and self._covers(layer)):
+            return out
+        return self._replace(layer, out, lambda: narrowed_attention(call, out, self._narrowing))
+
+    def _lose(self, operation: str) -> None:
+        self._refuse_attention(f"its scores pass through {operation}")
+
+    def _refuse_attention(self, reason: str) -> None:
+        self._attentions += 1
+        if self._narrowing.narrows_attention and self._covers(layer := self._running[-1][0]):
+            raise ValueError(
+                f"the attention of {layer} cannot be narrowed: {reason}; {WHAT_IS_FOLLOWED}. {_remedy(layer)}"
+            )
+
+    def _covers(self, layer: str) -> bool:
+        is_head = is_within(layer, self._head)
+        is_covered = self._narrowing.covers(layer) and (self._narrowing.head or not is_head)
+        if not is_covered:
+            self.left[layer] = None
+        return is_covered
+
+    def _replace(self, layer: str, out: Any, compute: Callable[[], tuple[Any, str | None]]) -> Any:
+        """The narrowed output, with the gradient of the model's own."""
+        trace = self.traces.setdefault(layer, Trace(torch.ones((), device=out.device, requires_grad=True)))
+        with torch.no_grad():
+            try:
+                narrow, evidence = compute()
+            except ValueError as refusal:
+                if not is_refusal(refusal):
+                    raise
+                raise ValueError(f"in {layer}: {refusal}") from None
+            error = narrow.float() - out
+            trace.error_energy += float(error.norm()) ** 2
+            trace.energy += float(out.float().norm()) ** 2
+        self.evidence |= {evidence} - {None}
+        return (out + trace.gate * error).to(out.dtype)
+
+
+def _remedy(layer: str) -> str:
+    return f"To leave it as it is, give skip={layer!r}"

@@ -1,0 +1,93 @@
+"""Follows a model's matrices of weights to the products that use them, whatever kind of module holds them."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lpemu.kinds.attention.torch_recorder import tensors_among
+
+# A matrix that meets the activations in one of these is a table, a bias or a gain, and no linear layer.
+_NO_PRODUCTS = {
+    *("embedding", "add", "sub", "mul", "div", "addcmul", "cat"),
+    *("conv1d", "layer_norm", "group_norm", "rms_norm"),
+}
+_GROUPED = {"grouped_mm", "grouped_mm_fallback"}
+
+
+def is_within(layer: str, module: str) -> bool:
+    return f"{layer}.".startswith(f"{module}.")
+
+
+class Product(NamedTuple):
+    """x[..., K] @ weight[..., K, N] + bias. If `is_transposed`, the model computes the transpose of that."""
+
+    layer: str
+    x: Any
+    weight: Any
+    bias: Any = None
+    # Where each expert's rows end.
+    ends: Any = None
+    is_transposed: bool = False
+
+
+class Weights:
+    def __init__(self, model: Any) -> None:
+        # Tied weights have several names. What is computed from weights alone has theirs.
+        self._names = WeakIdKeyDictionary()
+        self._owned: dict[str, list[str]] = defaultdict(list)
+        for name, matrix in model.named_parameters(remove_duplicate=False):
+            if sum(extent > 1 for extent in matrix.shape) > 1 and not name.endswith("bias"):
+                self._names.setdefault(matrix, []).append(name.removesuffix(".weight"))
+                self._owned[name.rpartition(".")[0]].append(name.removesuffix(".weight"))
+        self._last_use: dict[str, str] = {}
+        self._understood: set[str] = set()
+        self.not_linear: dict[str, None] = {}
+
+    def enter(self, module: str) -> None:
+        for layer in self._owned.get(module, ()):
+            self._last_use.setdefault(layer, "code outside torch")
+
+    def unfollowed(self) -> dict[str, str]:
+        """The layers whose weights were used, but reached nothing known; and the last operation on each."""
+        return {layer: use for layer, use in self._last_use.items() if layer not in self._understood}
+
+    def product_in(self, module: str, operation: str, args: Any, kwargs: Any, result: Any) -> Product | None:
+        """Is shown every operation, with the innermost module that is running."""
+        tensors = tensors_among(*args, *kwargs.values())
+        weights, results = [x for x in tensors if x in self._names], tensors_among(result)
+        if not (weights and results):
+            return None
+        every = [self._names[x] for x in weights]
+        layers = [next((name for name in names if is_within(name, module)), names[0]) for names in every]
+        self._last_use |= dict.fromkeys(layers, operation)
+        if operation != "embedding" and (
+            (operation in ("to", "type_as") and args[0] is weights[0])
+            or all(x in self._names or not x.is_floating_point() or x.ndim == 0 for x in tensors)
+        ):
+            for x in results:
+                self._names[x] = every[0]
+            return None
+        product = self._product(layers[0], operation, tensors, kwargs) if len(weights) == 1 else None
+        if product or operation in _NO_PRODUCTS:
+            self._understood.update(layers)
+        if operation in _NO_PRODUCTS and operation != "embedding":
+            self.not_linear |= dict.fromkeys(layers)
+        return product
+
+    def _product(self, layer: str, operation: str, tensors: list[Any], kwargs: Any) -> Product | None:
+        if operation == "addmm" and not kwargs and tensors[0].ndim == 1:
+            operation, tensors = "linear", [tensors[1], tensors[2].mT, tensors[0]]
+        elif len(tensors) < 2 or tensors[1] not in self._names:
+            is_product = operation in ("matmul", "mm", "bmm") and min(x.ndim for x in tensors) > 1
+            return Product(layer, tensors[1].mT, tensors[0].mT, is_transposed=True) if is_product else None
+        x, weight, *rest = tensors
+        if weight.ndim < 2 or not weight.is_floating_point() or weight.element_size() < 2:
+            return None
+        if operation == "linear":
+            return Product(layer, x, weight.mT, *rest)
+        if operation in ("matmul", "mm", "bmm") and not rest:
+            return Product(layer, x, weight)
+        if operation in _GROUPED and len(rest) == 1 and (x.ndim, weight.ndim) == (2, 3):
+            return Product(layer, x, weight, ends=rest[0])
+        return None

@@ -1,0 +1,325 @@
+"""The imitations here use torch's own casts and transformers' own attention, and nothing of lpemu."""
+
+import copy
+import functools
+import importlib.util
+import json
+import math
+import os
+import sys
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import lpemu as lp
+from lpemu import Narrowing
+from lpemu.base import progress
+from lpemu.cli.main import main
+
+if not os.environ.get("LPEMU_REQUIRE_ALL") and not importlib.util.find_spec("transformers"):
+    pytest.skip("transformers is not installed", allow_module_level=True)
+
+import torch
+import transformers
+
+from benchmarks import architectures
+
+TEXTS = torch.randint(2, 96, (3, 24), generator=torch.Generator().manual_seed(0))
+# Between them: grouped heads, Conv1D, sinks, sliding windows, a soft cap and experts.
+ARCHITECTURES = {
+    "llama": {},
+    "gpt2": {},
+    "gpt_oss": {},
+    "gemma2": {"attn_implementation": "eager", "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
+}
+
+
+@functools.cache
+def tiny(name):
+    return architectures.tiny_model(name, **ARCHITECTURES.get(name, {}))
+
+
+def e4m3(x, *axes):
+    scale = x.abs().amax(axes, keepdim=True) / 448
+    return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+
+def with_attention(model, attend):
+    """A copy whose attention is `attend(eager, module, q, k, v, mask, ...)`."""
+    eager = sys.modules[type(model).__module__].eager_attention_forward
+    transformers.AttentionInterface.register("imitation", functools.partial(attend, eager))
+    transformers.AttentionMaskInterface.register("imitation", transformers.masking_utils.eager_mask)
+    twin = copy.deepcopy(model)
+    twin.config._attn_implementation = "imitation"
+    return twin
+
+
+def with_e4m3_cache(model):
+    def attend(eager, module, q, k, v, *others, **options):
+        return eager(module, q, e4m3(k), e4m3(v), *others, **options)
+
+    return with_attention(model, attend)
+
+
+@torch.no_grad()
+def assert_agrees(cost, model, imitation, texts=TEXTS, rel=2e-3):
+    exact, narrow = ([x(row[None], labels=row[None]) for row in texts] for x in (model, imitation))
+    p, q = (torch.cat([x.logits[0, :-1] for x in outs]).double().log_softmax(-1) for outs in (exact, narrow))
+    kl = float(torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean"))
+    assert cost.kl.value == approx(kl, rel=rel) and kl > 1e-4
+    assert cost.reference_perplexity.value == approx(math.exp(np.mean([x.loss for x in exact])), rel=1e-5)
+    assert cost.perplexity.value == approx(math.exp(np.mean([x.loss for x in narrow])), rel=rel / 10)
+    assert cost.flips.value == approx(float((p.argmax(-1) != q.argmax(-1)).float().mean()), abs=rel)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_nothing_narrowed_costs_nothing_and_an_e4m3_cache_what_its_imitation_does(name):
+    recomputed = Narrowing(attention="fp32", weights="fp32", activations="fp32", head=True)
+    costs = lp.model_cost(tiny(name), TEXTS, [Narrowing(), recomputed, Narrowing(cache="e4m3")])
+    untouched, exact, narrow = costs.values()
+    assert untouched.kl.value == 0 and abs(exact.kl.value) < 1e-9 and exact.left == ()
+    assert_agrees(narrow, tiny(name), with_e4m3_cache(tiny(name)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_the_same_on_trained_models(name):
+    from pydoc_data.topics import topics
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = torch.tensor([tokenizer(topics[x]).input_ids[:256] for x in ("execmodel", "objects", "import")])
+    narrowings = [Narrowing(attention="fp32", weights="fp32"), Narrowing(cache="e4m3")]
+    exact, narrow = lp.model_cost(model, texts, narrowings).values()
+    assert exact.kl.value < 1e-6
+    # A last bit that tips one rounding changes all the later ones, so in a deep model the two are different draws.
+    assert_agrees(narrow, model, with_e4m3_cache(model), texts, rel=0.1)
+
+
+@pytest.mark.parametrize(("name", "axis"), [("llama", -1), ("gpt2", -2)])
+def test_linear_layers_agree_with_an_imitation(name, axis):
+    twin = copy.deepcopy(tiny(name))
+    for module in twin.base_model.modules():
+        if type(module).__name__ in ("Linear", "Conv1D"):
+            module.weight.data = e4m3(module.weight.data, axis)
+            module.register_forward_pre_hook(lambda _, inputs: e4m3(inputs[0], -1))
+    cost = lp.model_cost(tiny(name), TEXTS, Narrowing(weights="e4m3", activations="e4m3"))
+    assert_agrees(cost, tiny(name), twin)
+    assert cost.left == ("lm_head",) and "Not narrowed: lm_head" in repr(cost)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+def test_experts_agree_with_an_imitation(implementation):
+    model = copy.deepcopy(tiny("gpt_oss"))
+    model.set_experts_implementation(implementation)
+    twin = copy.deepcopy(model)
+    for name, weight in twin.named_parameters():
+        if name.endswith("_proj"):
+            weight.data = e4m3(weight.data, -2)
+    cost = lp.model_cost(model, TEXTS[:1], Narrowing(weights="e4m3", only="*.experts"))
+    assert_agrees(cost, model, twin, TEXTS[:1])
+
+
+def test_a_recipe_rounds_p_as_an_imitation_does():
+    def attend(eager, module, q, k, v, mask, scaling, **_):
+        q, k, v = (e4m3(x, 2, 3).repeat_interleave(4 // x.shape[1], 1) for x in (q, k, v))
+        scores = q @ k.mT * scaling + mask
+        p = (scores - scores.amax(-1, keepdim=True)).exp()
+        out = p.to(torch.float8_e4m3fn).float() @ v / p.sum(-1, keepdim=True)
+        return out.bfloat16().float().transpose(1, 2), None
+
+    plain_p = lp.get_recipe("ck-gfx1250-seeded-sink").replace(p_scaling="none")
+    cost = lp.model_cost(tiny("llama"), TEXTS, Narrowing(attention="e4m3/head", recipe=plain_p))
+    assert_agrees(cost, tiny("llama"), with_attention(tiny("llama"), attend))
+    assert cost.evidence == cost.to_dict()["evidence"] == "assumed"
+    assert all("no silicon data" in shown for shown in (repr(cost), cost._repr_html_()))
+
+
+@pytest.mark.parametrize(
+    ("formats", "recipe", "evidence"),
+    [
+        ({"cache": "mxfp4"}, {"recipe": "flash3-sm90"}, "assumed"),
+        ({"attention": "mxfp4"}, {"recipe": "ck-gfx1250"}, "assumed"),
+        ({"weights": "uint4/32"}, {"linear_recipe": "gfx1250"}, "assumed"),
+        ({"weights": "e5m2/block", "activations": "e5m2/block"}, {"linear_recipe": "sm90"}, "measured"),
+    ],
+)
+def test_a_recipe_gets_the_operands_that_run_without_one(formats, recipe, evidence):
+    name, only = ("gpt_oss", "*.0.self_attn") if "recipe" in recipe else ("llama", "*.0.self_attn.q_proj")
+    narrowings = [Narrowing(**formats, **more, only=only) for more in ({}, recipe)]
+    plain, emulated = lp.model_cost(tiny(name), TEXTS[0], narrowings, rank=True).values()
+    assert emulated.layers[0].rms == approx(plain.layers[0].rms, rel=0.1)
+    assert emulated.kl.value != plain.kl.value and (plain.evidence, emulated.evidence) == (None, evidence)
+
+
+def test_a_planted_outlier_makes_its_layer_the_costliest():
+    model = copy.deepcopy(tiny("gpt2"))
+    # A bias on K changes no softmax, but it widens the scale.
+    model.transformer.h[2].attn.c_attn.bias.data[64] = 60
+    cost = lp.model_cost(model, TEXTS, Narrowing(cache="int8"))
+    without = lp.model_cost(model, TEXTS, Narrowing(cache="int8", skip="*.h.2"))
+    assert cost.layers[0].name == "transformer.h.2.attn" == without.left[0]
+    assert cost.layers[0].share.value == approx(1 - without.relative_to(cost).value, abs=0.03)
+    assert sum(x.sum() for x in cost.layer_parts.values()) == approx(cost.sums.kl.sum(), rel=0.1)
+    assert lp.plots.layers(cost).get_yticklabels()[0].get_text() == "transformer.h.2.attn"
+
+
+def test_a_16_bit_model_loses_nothing_to_its_own_format():
+    model = copy.deepcopy(tiny("gemma2")).bfloat16()
+    cost = lp.model_cost(model, TEXTS[0], Narrowing(attention="bf16", weights="bf16"))
+    assert cost.kl.value == 0 and "own bfloat16 rounding" in repr(cost)
+
+
+def test_intervals_say_what_they_rest_on():
+    def cost(text, **options):
+        return lp.model_cost(tiny("llama"), text, Narrowing(cache="e4m3"), rank=False, **options)
+
+    texts, windows, single = cost(TEXTS), cost(TEXTS.flatten(), window=24), cost(TEXTS.flatten())
+    assert texts.kl == windows.kl and 0 < texts.kl.low < texts.kl.value < texts.kl.high
+    assert "between 3 texts" in repr(texts) and "3 windows of one text" in repr(windows)
+    assert math.isnan(single.kl.low) and "One window gives no interval" in repr(single)
+    assert len(cost(TEXTS, window=12).sums.kl) == 3, "the windows of a text are one observation"
+    with pytest.raises(ValueError, match="another model, text or window"):
+        texts.relative_to(single)
+
+    padded = {"input_ids": TEXTS, "attention_mask": (torch.arange(24) < 10).expand(3, -1).long()}
+    assert cost(padded).kl == cost(TEXTS.tolist(), max_tokens=10).kl
+    start = tiny("llama").config.bos_token_id
+    assert cost([start, 5, 6, 7, 8], window=3).kl == cost([[start, 5, 6], [start, 7, 8]]).kl
+
+
+def state_of(model):
+    modules = [
+        (x.training, len(x._forward_hooks), len(x._forward_pre_hooks), set(vars(x))) for x in model.modules()
+    ]
+    weights = [(x.detach().numpy().tobytes(), x.grad, x.requires_grad) for x in model.parameters()]
+    return modules, weights, model.config.to_dict(), torch._C._len_torch_function_stack()
+
+
+def test_the_model_is_left_as_it_was_even_after_an_interruption():
+    model, steps = copy.deepcopy(tiny("gpt2")).train(), []
+    model.transformer.h[0].eval()
+    before, narrowing = state_of(model), Narrowing(cache="e4m3", weights="int8")
+
+    class Listener(progress.Listener):
+        stop_at = math.inf
+
+        def advance(self, task, done, total):
+            steps.append(done / total)
+            if done / total > self.stop_at:
+                raise KeyboardInterrupt
+
+    with progress.listening(listener := Listener()):
+        with torch.inference_mode():
+            cost = lp.model_cost(model, TEXTS[0], narrowing)
+        assert state_of(model) == before and steps == sorted(steps) and steps[-1] == 1 and len(steps) > 20
+        listener.stop_at = 0.7
+        with pytest.raises(KeyboardInterrupt):
+            lp.model_cost(model, TEXTS[0], narrowing)
+    assert state_of(model) == before
+    assert cost.kl.value == lp.model_cost(tiny("gpt2"), TEXTS[0], narrowing).kl.value, "dropout was off"
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (lambda scores: scores.relu().softmax(-1), "its scores pass through relu"),
+        (torch.sigmoid, "it is a LlamaAttention in which none was recognised"),
+    ],
+)
+def test_an_attention_that_cannot_be_followed_is_refused_by_name(weights, message):
+    def attend(eager, module, q, k, v, mask, **options):
+        if module.layer_idx != 1:
+            return eager(module, q, k, v, mask, **options)
+        return (weights(q @ q.mT).tril() @ q).transpose(1, 2), None
+
+    model = with_attention(tiny("llama"), attend)
+    with pytest.raises(ValueError, match=rf"model\.layers\.1\.self_attn cannot be narrowed: {message}"):
+        lp.model_cost(model, TEXTS, Narrowing(cache="e4m3"))
+    assert len(lp.model_cost(model, TEXTS[0], Narrowing(cache="e4m3", skip="model.layers.1")).layers) == 3
+
+
+@pytest.mark.parametrize(
+    ("multiply", "message"),
+    [
+        (lambda x, weight: torch.einsum("btk,nk->btn", x, weight), "einsum"),
+        (lambda x, weight: x.new_zeros(*x.shape[:2], len(weight)), "code outside torch"),
+    ],
+)
+def test_weights_that_cannot_be_followed_are_refused_by_name(multiply, message):
+    model = copy.deepcopy(tiny("llama"))
+    layer = model.model.layers[1].mlp.up_proj
+    layer.forward = lambda x: multiply(x, layer.weight)
+    with pytest.raises(ValueError, match=rf"model\.layers\.1\.mlp\.up_proj go to {message}"):
+        lp.model_cost(model, TEXTS, Narrowing(weights="int8"))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma2"])
+def test_capture_finds_sinks_windows_and_soft_caps(name):
+    outs, layers = [], tiny(name).model.layers
+    hooks = [x.self_attn.o_proj.register_forward_pre_hook(lambda _, ins: outs.append(ins[0])) for x in layers]
+    problems = lp.capture(tiny(name), TEXTS)
+    for hook, problem, out, layer in zip(hooks, problems, outs, layers, strict=True):
+        hook.remove()
+        np.testing.assert_allclose(lp.truth(problem).out.swapaxes(1, 2).reshape(out.shape), out, atol=2e-5)
+        if name == "gpt_oss":
+            assert problem.sink.tolist() == layer.self_attn.sinks.tolist()
+    found = [(str(x.mask), x.bias, x.kv_heads, x.softcap) for x in problems[:2]]
+    assert found == [(mask, None, 2, 1.0 if name == "gemma2" else None) for mask in ("b:7,0", "b")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "message"),
+    [
+        ({"cache": "e4m3/block"}, {}, "need Q, K and V in one fp8 format"),
+        ({"weights": "int8/token"}, {}, "choose from channel"),
+        ({"recipe": "cublas-sm90"}, {}, "linear_recipe one for a GEMM"),
+        ({"head": True}, {}, "needs weights"),
+        ({"cache": "e4m3", "skip": "layers.1"}, {}, "'layers.1', which matches no module"),
+        ({"cache": "e4m3", "only": "*.mlp"}, {}, "leaves no layer to narrow"),
+        ({"attention": "e4m3", "recipe": "ck-gfx942"}, {}, "in model.layers.0.self_attn: .*e4m3fn"),
+        ({}, {"window": 10**6}, "window must be from 2 to 2048"),
+        ({}, {"text": "words"}, "give tokenizer="),
+        ({}, {"text": [1, 96]}, "from 0 to 95"),
+        ({}, {"text": [[1, 2], [3]]}, "text 1 .* two or more"),
+        ({}, {"text": None}, "text must be a string"),
+        ({}, {"narrowing": "e4m3"}, r"such as lp\.Narrowing"),
+        ({}, {"model": torch.nn.Identity()}, "a transformers model"),
+    ],
+)
+def test_bad_input(fields, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        lp.model_cost(**{"model": tiny("llama"), "text": TEXTS, "narrowing": Narrowing(**fields)} | options)
+
+
+def test_models_that_cannot_be_measured_are_refused():
+    fused = architectures.tiny_model("llama", attn_implementation="flex_attention")
+    with pytest.raises(ValueError, match="inside flex_attention"):
+        lp.model_cost(fused, TEXTS, Narrowing(cache="e4m3"))
+    with pytest.raises(ValueError, match="predicts the next token"):
+        lp.model_cost(fused.base_model, TEXTS, Narrowing())
+    with pytest.raises(ValueError, match="depend on later tokens"):
+        lp.model_cost(architectures.tiny_model("bert", is_decoder=False), TEXTS, Narrowing())
+
+
+def test_the_command(tmp_path, monkeypatch, capsys):
+    import tokenizers
+
+    monkeypatch.chdir(tmp_path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(96)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
+    tiny("llama").save_pretrained("tiny")
+    for number, row in enumerate(TEXTS.tolist()):
+        (tmp_path / f"{number}.txt").write_text(" ".join(map(str, row)))
+    line = "cost ./tiny 0.txt 1.txt 2.txt --cache e4m3 --cache mxfp4 --weights int8 --json --plot cost.png"
+    assert main(line.split()) == 0
+    printed = json.loads(capsys.readouterr().out)["cache mxfp4, weights int8/channel"]
+    expected = lp.model_cost(tiny("llama"), TEXTS, Narrowing(cache="mxfp4", weights="int8")).kl
+    assert printed["kl"] == approx(expected._asdict(), rel=1e-3)
+    assert (tmp_path / "cost.png").read_bytes().startswith(b"\x89PNG")
+
+    (tmp_path / "tiny/model.safetensors").rename("tiny/pytorch_model.bin")
+    assert main(["cost", "./tiny", "0.txt", "--cache", "e4m3"]) == 2
+    assert "no file named model.safetensors" in capsys.readouterr().err, "a pickle is not opened"
