@@ -50,9 +50,15 @@ def ranking() -> None:
 
 
 def coverage() -> None:
+    for model in (SMOL, DISTIL):
+        print(model)
+        _coverage_on(model)
+
+
+def _coverage_on(model: str) -> None:
     """How often the interval from a few texts holds the figure of all of them."""
     texts = list({text[:200]: text for text in topics.values() if len(text) > 600}.values())
-    sums = lp.model_cost(DISTIL, texts, CACHE, max_tokens=128, rank=False).sums
+    sums = lp.model_cost(model, texts, CACHE, max_tokens=128, rank=False).sums
     generator = np.random.default_rng(0)
     for name, estimate, above in (
         ("KL", positive_ratio, sums.kl),

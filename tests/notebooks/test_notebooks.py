@@ -8,6 +8,8 @@ import pytest
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 every_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+# It runs a whole model many times. The guide to choosing a format makes the same calls on less text.
+SLOW = {"7-cache-format": pytest.mark.slow}
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def pictures(notebook):
 
 
 def test_all_are_found():
-    assert len(NOTEBOOKS) >= 6
+    assert len(NOTEBOOKS) >= 7
 
 
 @every_notebook
@@ -35,7 +37,7 @@ def test_asks_a_question_of_the_public_interface(notebook):
     assert re.findall(r"^.*\blpemu\b.*$", code_of(notebook), re.MULTILINE) == ["import lpemu as lp"]
 
 
-@every_notebook
+@pytest.mark.parametrize("path", [pytest.param(x, id=x.stem, marks=SLOW.get(x.stem, ())) for x in NOTEBOOKS])
 def test_runs_and_is_stored_with_its_pictures(notebook, require, tmp_path, monkeypatch):
     from nbclient import NotebookClient
     from traitlets.config import Config

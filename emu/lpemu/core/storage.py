@@ -1,6 +1,6 @@
 """How a tensor is stored, written as a format and its scales: "e4m3/head", "int4/128" or "mxfp4"."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,6 +44,12 @@ def parse_storage(what: str, text: object, tiles: Mapping[str, Tile | None]) -> 
     if scales not in words:
         raise unknown(f"scales for {scheme} in {what}", scales, [*words, "or a group's size such as 32"])
     return Storage(scheme, scales, tiles.get(scales))
+
+
+def kernel_format(storages: Iterable[Storage], is_fp16: bool) -> str:
+    """The 16 bits in which a kernel takes wide operands: those that are asked for, or else those of the tensors."""
+    named = {storage.scheme for storage in storages}
+    return "fp16" if "fp16" in named or (is_fp16 and "bf16" not in named) else "bf16"
 
 
 @ieee_mode

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lpemu.core.compute import emulate
-from lpemu.core.storage import WHOLE, Storage, read_back, stored
+from lpemu.core.storage import WHOLE, Storage, kernel_format, read_back, stored
 from lpemu.kinds.gemm.problem import Gemm
 from lpemu.models.narrowing import Narrowing
 from lpemu.models.tensors import as_float32, like
@@ -40,8 +40,7 @@ def _product(x: Any, weight: Any, bias: Any, narrowing: Narrowing) -> tuple[Any,
         for what, storage in storages.items():
             tensors[what] = like(x, read_back(as_float32(tensors[what]), storage)).to(x.dtype)
         return torch.nn.functional.linear(*tensors.values(), bias), None
-    named = {storage.scheme for storage in storages.values()}
-    wide = "fp16" if "fp16" in named or (x.dtype == torch.float16 and "bf16" not in named) else "bf16"
+    wide = kernel_format(storages.values(), x.dtype == torch.float16)
     blocks = {one.tile[-1] for one in storages.values() if one.tile} - {WHOLE}
     if len(blocks) > 1:
         raise ValueError(f"a GEMM takes one size of group for both operands, not {sorted(blocks)}")

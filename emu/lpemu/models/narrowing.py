@@ -61,7 +61,8 @@ class Narrowing:
                         f"{what}={found.name!r} computes {found.family}; "
                         "recipe takes one for attention, and linear_recipe one for a GEMM"
                     )
-        if not self.narrows_linear and switch("head", self.head):
+        narrows_linear = self.narrows_linear
+        if switch("head", self.head) and not narrows_linear:
             raise ValueError("head=True needs weights, activations or linear_recipe")
         if self.shared_format is None and any(x.scales == "block" for x in self.qkv.values()):
             raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lpemu.core.storage import WHOLE, Storage, Tile, parse_storage, read_back
+from lpemu.core.storage import WHOLE, Storage, Tile, kernel_format, parse_storage, read_back
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import cast
 from lpemu.formats.operands import is_wide
@@ -29,9 +29,7 @@ def through_storage(problem: Attention, storages: Mapping[str, Storage], for_ker
     if problem.descales != "none" or not all(map(is_wide, problem.inputs)):
         raise ValueError(f"a cache format needs a problem of real values, not {problem!r}")
     fields: dict[str, Any] = {}
-    named = {storage.scheme for storage in storages.values()}
-    is_half = "fp16" in named or (problem.codes[0].dtype == np.float16 and "bf16" not in named)
-    format = "fp16" if is_half else "bf16"
+    format = kernel_format(storages.values(), problem.codes[0].dtype == np.float16)
     for name in "qkv" if for_kernel else storages:
         values = live_values(problem, name).astype(np.float32)
         values = read_back(values, storages[name]) if name in storages else values
