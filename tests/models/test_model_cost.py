@@ -121,6 +121,14 @@ def test_experts_agree_with_an_imitation(implementation):
     assert_agrees(cost, model, twin, TEXTS[:1])
 
 
+def test_a_linear_layer_with_one_output_is_narrowed_too():
+    model = architectures.tiny_model("qwen2_moe", shared_expert_intermediate_size=48)
+    assert (
+        len(lp.model_cost(model, TEXTS[0], Narrowing(weights="int4", only="*.shared_expert_gate")).layers)
+        == 4
+    )
+
+
 def test_a_recipe_rounds_p_as_an_imitation_does():
     def attend(eager, module, q, k, v, mask, scaling, **_):
         q, k, v = (e4m3(x, 2, 3).repeat_interleave(4 // x.shape[1], 1) for x in (q, k, v))

@@ -37,7 +37,8 @@ class Weights:
         self._names = WeakIdKeyDictionary()
         self._owned: dict[str, list[str]] = defaultdict(list)
         for name, matrix in model.named_parameters(remove_duplicate=False):
-            if sum(extent > 1 for extent in matrix.shape) > 1 and not name.endswith("bias"):
+            is_matrix = matrix.ndim == 2 or sum(extent > 1 for extent in matrix.shape) > 1
+            if is_matrix and not name.endswith("bias"):
                 self._names.setdefault(matrix, []).append(name.removesuffix(".weight"))
                 self._owned[name.rpartition(".")[0]].append(name.removesuffix(".weight"))
         self._last_use: dict[str, str] = {}
