@@ -55,9 +55,10 @@ def with_attention(model, attend):
     return twin
 
 
-def with_e4m3_cache(model):
+def with_e4m3_cache(model, layer=None):
     def attend(eager, module, q, k, v, *others, **options):
-        return eager(module, q, e4m3(k), e4m3(v), *others, **options)
+        k, v = (e4m3(k), e4m3(v)) if layer in (None, module.layer_idx) else (k, v)
+        return eager(module, q, k, v, *others, **options)
 
     return with_attention(model, attend)
 
@@ -67,7 +68,7 @@ def assert_agrees(cost, model, imitation, texts=TEXTS, rel=2e-3):
     exact, narrow = ([x(row[None], labels=row[None]) for row in texts] for x in (model, imitation))
     p, q = (torch.cat([x.logits[0, :-1] for x in outs]).double().log_softmax(-1) for outs in (exact, narrow))
     kl = float(torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean"))
-    assert cost.kl.value == approx(kl, rel=rel) and kl > 1e-4
+    assert cost.kl.value == approx(kl, rel=rel) and kl > 1e-5
     assert cost.reference_perplexity.value == approx(math.exp(np.mean([x.loss for x in exact])), rel=1e-5)
     assert cost.perplexity.value == approx(math.exp(np.mean([x.loss for x in narrow])), rel=rel / 10)
     assert cost.flips.value == approx(float((p.argmax(-1) != q.argmax(-1)).float().mean()), abs=rel)
@@ -87,14 +88,18 @@ def test_nothing_narrowed_costs_nothing_and_an_e4m3_cache_what_its_imitation_doe
 def test_the_same_on_trained_models(name):
     from pydoc_data.topics import topics
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = torch.tensor([tokenizer(topics[x]).input_ids[:256] for x in ("execmodel", "objects", "import")])
-    narrowings = [Narrowing(attention="fp32", weights="fp32"), Narrowing(cache="e4m3")]
-    exact, narrow = lp.model_cost(model, texts, narrowings).values()
-    assert exact.kl.value < 1e-6
-    # A last bit that tips one rounding changes all the later ones, so in a deep model the two are different draws.
-    assert_agrees(narrow, model, with_e4m3_cache(model), texts, rel=0.1)
+    assert (
+        lp.model_cost(model, texts, Narrowing(attention="fp32", weights="fp32"), rank=False).kl.value < 1e-6
+    )
+    # A last bit that tips one rounding changes all the later ones. With one layer narrowed there are none.
+    for layer in (0, 4):
+        cost = lp.model_cost(model, texts, Narrowing(cache="e4m3", only=f"*.{layer}"), rank=False)
+        assert_agrees(cost, model, with_e4m3_cache(model, layer), texts, rel=1e-4)
 
 
 @pytest.mark.parametrize(("name", "axis"), [("llama", -1), ("gpt2", -2)])
@@ -150,7 +155,12 @@ def test_a_recipe_rounds_p_as_an_imitation_does():
         ({"cache": "mxfp4"}, {"recipe": "flash3-sm90"}, "assumed"),
         ({"attention": "mxfp4"}, {"recipe": "ck-gfx1250"}, "assumed"),
         ({"weights": "uint4/32"}, {"linear_recipe": "gfx1250"}, "assumed"),
-        ({"weights": "e5m2/block", "activations": "e5m2/block"}, {"linear_recipe": "sm90"}, "measured"),
+        ({"weights": "e4m3/block", "activations": "e4m3/block"}, {"linear_recipe": "gfx1250"}, "assumed"),
+        (
+            {"weights": "e4m3/tensor", "activations": "e4m3/tensor"},
+            {"linear_recipe": "cublas-sm90"},
+            "measured",
+        ),
     ],
 )
 def test_a_recipe_gets_the_operands_that_run_without_one(formats, recipe, evidence):

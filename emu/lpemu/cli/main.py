@@ -122,5 +122,7 @@ def console() -> int:
     """The installed command. Importing leaves little garbage, and looking for it takes a tenth of a small check."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     status = main()
-    gc.freeze()
+    # transformers may import Triton, whose bindings report what is not collected as a leak.
+    if "triton" not in sys.modules:
+        gc.freeze()
     return status

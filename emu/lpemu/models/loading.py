@@ -16,6 +16,10 @@ def loaded(model: Any, tokenizer: Any) -> tuple[Any, Any]:
     """A name or a folder is read in float32, from safetensors alone, and none of its code is run."""
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
+        if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+            raise ValueError(
+                f"model {name!r} is no folder; give one that save_pretrained wrote, or a model's name"
+            )
         progress.note(f"loading {name}")
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(
