@@ -24,7 +24,8 @@ COMMANDS = {
     "verify": "Recompute a golden file and compare its bits.",
     "export": "Write a golden file's tensors as raw .bin files with a manifest.",
     "identify": "Search for the recipe that gives a kernel's bits.",
-    "budget": "Split a result's error by stage, and compare recipes.",
+    "budget": "Split a result's error by stage, and compare recipes and cache formats.",
+    "cost": "Measure what formats cost a language model, in KL divergence and perplexity.",
     "suite": "Write the golden files of a matrix of cases.",
     "fuzz": "Fuzz a kernel against the emulator.",
     "kernels": "Build the shipped HIP kernels.",
@@ -124,5 +125,7 @@ def console() -> int:
     """The installed command. Importing leaves little garbage, and looking for it takes a tenth of a small check."""
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     status = main()
-    gc.freeze()
+    # transformers may import Triton, whose bindings report what is not collected as a leak.
+    if "triton" not in sys.modules:
+        gc.freeze()
     return status
