@@ -61,41 +61,46 @@ def gemm_rows() -> Iterator[Row]:
     yield ratio_row("the same under a measured recipe", times, "the emulation", 1.2)
 
 
+def fp8_product(size: int) -> tuple[lp.Gemm, str]:
+    a = normal("e4m3fn", size, size)
+    return lp.Gemm(a, a[::-1, ::-1], "bf16"), "cublas-sm90"
+
+
+def fp8_decode(keys: int) -> tuple[lp.Attention, str]:
+    k = normal("e4m3fn", 1, 8, keys, 128)
+    return lp.Attention(normal("e4m3fn", 1, 64, 1, 128), k, k[:, :, ::-1, ::-1]), "ck-gfx1250"
+
+
+def peaks(problem, recipe: str) -> tuple[float, list[float]]:
+    """In MB: the golden file, and the whole process of `lpemu check` with its recipe and without."""
+    with tempfile.TemporaryDirectory() as folder:
+        case, out = Path(folder, "case.safetensors"), Path(folder, "out.bin")
+        lp.save(case, problem, recipe).out.tofile(out)
+        command = [sys.executable, "-c", _PEAK_OF_COMMAND, "check", case, out]
+        runs = (subprocess.check_output([*command, *options], text=True) for options in ([], ["--no-recipe"]))
+        return case.stat().st_size / 1e6, [float(said.split()[-1]) * 2**20 / 1e6 for said in runs]
+
+
 def memory_rows() -> Iterator[Row]:
-    """The whole process of `lpemu check`, the interpreter included, against twice the files and 100 MB."""
-    keys = (1, 8, 131072, 128)
-    cases = {
-        f"fp8 GEMM of {SIZE}³": lambda: (
-            lp.Gemm(normal("e4m3fn", SIZE, SIZE), normal("e4m3fn", SIZE, SIZE).T, "bf16"),
-            "cublas-sm90",
-        ),
-        "fp8 decode of 131,072 keys": lambda: (
-            lp.Attention(
-                normal("e4m3fn", 1, 64, 1, 128), normal("e4m3fn", *keys), normal("e4m3fn", *keys)[..., ::-1]
-            ),
-            "ck-gfx1250",
-        ),
-    }
-    for name, make in cases.items():
-        with tempfile.TemporaryDirectory() as folder:
-            case, out = Path(folder, "case.safetensors"), Path(folder, "out.bin")
-            lp.save(case, *make()).out.tofile(out)
-            limit = (2 * case.stat().st_size + 1e8) / 1e6
-            for options in ([], ["--no-recipe"]):
-                command = [sys.executable, "-c", _PEAK_OF_COMMAND, "check", case, out, *options]
-                # The first run may compile.
-                for _ in range(2):
-                    said = subprocess.run(command, capture_output=True, check=True, text=True).stdout
-                peak = float(said.split()[-1]) * 2**20 / 1e6
-                work = f"memory of `lpemu check`, {name}, {'no' if options else 'with its'} recipe"
-                yield Row(
-                    work,
-                    peak / limit,
-                    1,
-                    "twice the file and 100 MB",
-                    False,
-                    f"{peak:.0f} MB against {limit:.0f} MB",
-                )
+    """What the process needs beyond a check of a small case, which is mostly Python and LLVM."""
+    for name, make, small, large in (
+        (f"fp8 GEMM of {SIZE}³", fp8_product, 128, SIZE),
+        ("fp8 decode of 131,072 keys", fp8_decode, 128, 131072),
+    ):
+        # The first run may compile.
+        peaks(*make(small))
+        (_, least), (tensors, most) = peaks(*make(small)), peaks(*make(large))
+        for how, base, peak in zip(("with its recipe", "no recipe"), least, most, strict=True):
+            detail = f"{peak - base:.0f} MB beyond a small check's {base:.0f}; the tensors have {tensors:.0f}"
+            used = (peak - base) / (2 * tensors + 100)
+            yield Row(
+                f"memory of `lpemu check`, {name}, {how}",
+                used,
+                1,
+                "twice the tensors and 100 MB",
+                False,
+                detail,
+            )
 
 
 def gpu_rows() -> Iterator[Row]:

@@ -40,7 +40,8 @@ def test_without_a_scale_fp8_saturates():
     ("text", "message"),
     [
         ("e4m4", "unknown format of cache 'e4m4'"),
-        ("int8/none", "unknown scales for int8 in cache 'none'"),
+        ("int8/none", "unknown cache scales 'none'"),
+        ("fp8/head", "several fp8 formats; give e4m3"),
         ("int8/0", "a group's size"),
         ("mxfp4/token", "mxfp4 takes no choice of scales"),
     ],

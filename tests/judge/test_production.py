@@ -184,6 +184,15 @@ def test_a_sample_has_the_bits_of_the_whole_problem(problem, recipe):
             lp.assert_ok(problem, out, given, rows=[0, 131])
 
 
+def test_a_count_reaches_every_expert():
+    a, b = product()
+    problem = lp.Gemm(a, np.stack([b] * 3), "bf16", group_sizes=[90, 2, 4])
+    out = lp.emulate(problem, "cublas-sm90").out
+    assert lp.check(problem, out, "cublas-sm90", rows=3).sample == (8, 96)
+    out[90:92] = 0
+    assert lp.check(problem, out, rows=1).status == "fail"
+
+
 def test_a_count_takes_the_last_row_and_gives_positions_in_their_sequence():
     problem, _ = spoilt_attention()
     out = lp.emulate(problem, "ck-gfx1250").out
@@ -204,5 +213,6 @@ def test_a_bad_sample_is_refused(rows, words):
 def test_the_command_takes_a_sample(tmp_path, capsys):
     np.save(tmp_path / "out.npy", lp.save(tmp_path / "case", lp.Gemm(*product()), "cublas-sm90").out)
     assert main(["check", str(tmp_path / "case"), str(tmp_path / "out.npy"), "--rows", "8"]) == 0
+    assert main(["check", "case", "out.npy", "--rows", "8", "--report", "page.html"]) == 2
     said = capsys.readouterr().out
     assert "same bits as the emulation (a sample of 8 of 96 rows" in said and "other bits" not in said

@@ -27,9 +27,11 @@ def check(
     ] = False,
     no_recipe: shared.NoRecipe = False,
     allow: shared.Allow = None,
-    criteria: Annotated[str, typer.Option(help="derived, or CK's own: ck or ck-legacy.")] = "derived",
+    criteria: Annotated[
+        str, typer.Option(help="derived, or for attention CK's own: ck or ck-legacy.")
+    ] = "derived",
     rows: Annotated[
-        int | None, typer.Option(min=1, help="Judge only a sample of this many rows of each head or matrix.")
+        int | None, typer.Option(min=1, help="Judge only this many rows of each head, sequence or matrix.")
     ] = None,
     json: shared.Json = False,
     report: shared.Report = None,
@@ -51,6 +53,8 @@ def check(
     options = CheckOptions(
         tensor, format, pitch, big_endian, exact, not no_recipe, criteria, allow or (), rows
     )
+    if rows and report:
+        raise ValueError("a report explains every row, so --report excludes --rows")
     others = further_outputs(further, lse=lse)
     for destination in (report, junit, json_file):
         check_destination(destination, golden, golden / "manifest.json", output, *others.values())

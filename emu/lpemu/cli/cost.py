@@ -71,6 +71,9 @@ def cost(
 
 def _read(path: Path) -> str:
     try:
-        return regular_file(path).read_text(encoding="utf-8-sig")
+        text = regular_file(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if not text.strip():
+        raise ValueError(f"{path} holds no text")
+    return text

@@ -32,6 +32,8 @@ class Storage(NamedTuple):
 def parse_storage(what: str, text: object, tiles: Mapping[str, Tile | None]) -> Storage:
     """`tiles` has the words for this tensor's scales, the default first."""
     name, slash, scales = of_type(what, text, str, "a format such as 'e4m3' or 'int4/32'").partition("/")
+    if name == "fp8":
+        raise ValueError(f"{what} is {text!r}, but there are several fp8 formats; give e4m3, e5m2 or mxfp8")
     scheme = checked_scheme(f"format of {what}", name, (*SCHEMES, *WIDE))
     if scheme in (*WIDE, *BLOCK_SCHEMES):
         if slash:
@@ -42,7 +44,7 @@ def parse_storage(what: str, text: object, tiles: Mapping[str, Tile | None]) -> 
         return Storage(scheme, scales, (int(scales),))
     words = [*tiles, *(["none"] if scheme in FORMATS else [])]
     if scales not in words:
-        raise unknown(f"scales for {scheme} in {what}", scales, [*words, "or a group's size such as 32"])
+        raise unknown(f"{what} scales", scales, [*words, "or a group's size such as 32"])
     return Storage(scheme, scales, tiles.get(scales))
 
 

@@ -149,7 +149,7 @@ class Verdict:
             headline = f"PASS: {how}" + (f", with {' and '.join(self.shortcuts)}" if self.shortcuts else "")
         if self.sample is not None:
             headline += (
-                f" (a sample of {self.sample[0]:,} of {self.sample[1]:,} rows; the others were not looked at)"
+                f" (a sample of {self.sample[0]:,} of {self.sample[1]:,} rows in all; no other was seen)"
             )
         lines = [headline, f"  problem   {self.problem}", f"  against   {self.against}"]
         if self.evidence is not None:

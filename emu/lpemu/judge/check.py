@@ -5,7 +5,6 @@ from typing import Any
 
 from lpemu.base.checks import switch, unknown
 from lpemu.base.terminal_progress import shown
-from lpemu.core.focus import Sample
 from lpemu.core.kind import Exact, Followed, Separate
 from lpemu.core.outputs import named_outputs
 from lpemu.core.problem import Problem
@@ -14,6 +13,7 @@ from lpemu.core.registry import kind_of
 from lpemu.core.verdict import Verdict
 from lpemu.formats.devices import device_of
 from lpemu.judge.exact import exact_verdict
+from lpemu.judge.sample import Sample
 from lpemu.judge.separate import joined, judges_for
 from lpemu.judge.shortcuts import allowed_shortcuts
 from lpemu.judge.statistical import Judge
@@ -41,7 +41,7 @@ def check(
     A case in which some head could be zeros, negated or 10% off and still pass is "blind".
 
     `criteria` may instead name one of Composable Kernel's checks, "ck" or "ck-legacy", to compare with.
-    `rows` judges only a sample of each head's or matrix's rows: so many of them, or those that it lists.
+    `rows` judges only a sample: so many rows of each head, sequence and matrix, or those that it lists.
     """
     kind, allowed = kind_of(problem), allowed_shortcuts(allow)
     outputs, exact = named_outputs(problem, out, lse=lse), switch("exact", exact)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lpemu.core.focus import Sample, sampled_rows
 from lpemu.core.prediction import Grid
 from lpemu.core.verdict import Finding
 from lpemu.formats.arrays import Array
+from lpemu.judge.sample import Sample, sampled
 from lpemu.judge.statistics import Test
 
 
@@ -15,17 +15,20 @@ class Layout:
     def __init__(self, grid: Grid, out_shape: tuple[int, ...], sample: Sample | None = None) -> None:
         self.grid, self.shape = grid, grid.arrange(np.broadcast_to(0, out_shape)).shape
         self.sequences = np.zeros(self.shape[:2], int) if grid.sequences is None else grid.sequences
-        is_judged = self.sequences >= 0
-        self.real_rows, self.wanted = int(is_judged.sum()), None
+        self._take(np.flatnonzero(self.sequences >= 0))
+        self.real_rows, self.wanted = len(self.rows), None
         if sample is not None:
-            # A flag for each row of a group.
-            self.wanted = sampled_rows(sample, np.asarray(is_judged.any(axis=0)))
-            is_judged &= self.wanted
-        # Counted through the groups, without padding.
-        self.rows = np.flatnonzero(is_judged)
-        owners = self.rows // self.shape[1] * (self.sequences.max() + 1) + self.sequences.ravel()[self.rows]
+            positions = self.rows % self.shape[1]
+            chosen = sampled(sample, positions, self.starts, self.shape[1])
+            # A flag for each row of a group: whether any group needs it.
+            self.wanted = np.isin(np.arange(self.shape[1]), positions[chosen])
+            self._take(self.rows[chosen])
+
+    def _take(self, rows: Array) -> None:
+        """They are counted through the groups, and none is padding."""
+        owners = rows // self.shape[1] * (self.sequences.max() + 1) + self.sequences.ravel()[rows]
         is_first = np.diff(owners, prepend=-1) > 0
-        self.starts, self.parts = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+        self.rows, self.starts, self.parts = rows, np.flatnonzero(is_first), np.cumsum(is_first) - 1
 
     def judged(self, grid: Array) -> Array:
         """From [groups, rows, ...] to [places, columns]."""

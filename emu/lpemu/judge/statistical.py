@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lpemu.core.compute import emulate
-from lpemu.core.focus import Sample, focused
+from lpemu.core.focus import focused
 from lpemu.core.kind import Predicted
 from lpemu.core.outputs import held_output, named_outputs, output_values
 from lpemu.core.prediction import Errors, Grid, Prediction, Statement
@@ -30,6 +30,7 @@ from lpemu.judge.examiner import Examiner
 from lpemu.judge.layout import Layout
 from lpemu.judge.noise import finite
 from lpemu.judge.predictor import Predictor
+from lpemu.judge.sample import Sample
 from lpemu.judge.shortcuts import SHORTCUTS
 from lpemu.judge.statistics import summary_test
 from lpemu.native.float_mode import ieee_mode

@@ -1,6 +1,7 @@
 """What a narrowing costs a model, several such costs side by side, and their tables."""
 
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -99,10 +100,13 @@ class ModelCost:
         return positive_ratio(self.sums.kl, other.sums.kl)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data for strict JSON: Inf and NaN become strings."""
+        """Plain data for strict JSON: Inf and NaN become strings, and a bound that is unknown is None."""
 
         def plain(estimate: Estimate) -> dict[str, Any]:
-            return {name: json_safe(x) for name, x in estimate._asdict().items()}
+            return {
+                name: None if math.isnan(x) and name != "value" else json_safe(x)
+                for name, x in estimate._asdict().items()
+            }
 
         about = ("model", "dtype", "narrowing", "evidence", "tokens", "texts", "window")
         return {

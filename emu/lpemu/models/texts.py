@@ -50,12 +50,14 @@ def _listed(text: Any) -> list[Any]:
 
 def _tokens(what: str, text: Any, tokenizer: Any, vocabulary: int) -> Array:
     if isinstance(text, str):
+        what = f"the text {text[:40]!r}"
         if tokenizer is None:
             raise TypeError("text is a string, so give tokenizer=; or give token ids")
         text = tokenizer(text, verbose=False)["input_ids"]
     tokens = as_array(text, what)
     if tokens.ndim != 1 or len(tokens) < 2:
-        raise ValueError(f"{what} has tokens of shape {tokens.shape}; it needs a row of two or more")
+        found = f"{len(tokens)} token(s)" if tokens.ndim == 1 else f"tokens of shape {tokens.shape}"
+        raise ValueError(f"{what} has {found}; it needs a row of two or more")
     if tokens.dtype.kind not in "iu" or tokens.min() < 0 or tokens.max() >= vocabulary:
         raise ValueError(
             f"{what} holds {tokens.dtype} from {tokens.min()} to {tokens.max()}; "

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lpemu.core.focus import Sample
 from lpemu.core.problem import Problem
 from lpemu.core.recipes import RecipeLike
 from lpemu.core.verdict import Verdict
 from lpemu.judge.check import check
 from lpemu.judge.faults.explain import explain
+from lpemu.judge.sample import Sample
 from lpemu.judge.shortcuts import allowed_shortcuts
 
 
@@ -29,9 +29,10 @@ def assert_ok(
     verdict = check(problem, out, recipe, lse, allowed, exact=exact, criteria=criteria, rows=rows)
     if verdict.ok:
         return verdict
-    # An explanation reads every row, which is the cost that a sample is there to spare.
-    if verdict.status == "blind" or verdict.sample:
+    if verdict.status == "blind":
         raise AssertionError(repr(verdict))
+    if verdict.sample:
+        raise AssertionError(f"{verdict!r}\nAn explanation reads every row; leave out rows= to get one.")
     explanation = explain(problem, out, recipe, lse, allowed)
     explanation.verdict = verdict
     raise AssertionError(repr(explanation))
