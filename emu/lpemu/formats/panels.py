@@ -36,7 +36,11 @@ class Panels:
         return replace(self, _steps=(*self._steps, (function, arguments)))
 
     def whole(self) -> Tensor:
-        return joined([panel for _, panel in self._panels()])
+        return self.each(lambda panel: panel)
+
+    def each(self, function: Callable[[Tensor], Tensor], axis: int = 0) -> Tensor:
+        """The function's results for the panels, joined along an axis."""
+        return joined([function(panel) for _, panel in self._panels()], axis)
 
     def after(self, left: Tensor) -> Tensor:
         """left @ self"""
@@ -45,7 +49,7 @@ class Panels:
 
     def dots(self, left: Tensor) -> Tensor:
         """left @ self.T"""
-        return joined([left @ panel.T for _, panel in self._panels()], 1)
+        return self.each(lambda panel: left @ panel.T, 1)
 
     def _panels(self) -> Iterator[tuple[slice, Tensor]]:
         for at in pieces(len(self), 1, self.panel or len(self)):

@@ -9,7 +9,7 @@ import numpy as np
 from lpemu.core.prediction import Form, Statement
 from lpemu.formats.arrays import Array
 from lpemu.formats.convert import cast
-from lpemu.formats.devices import Tensor, library_of, rounded, step
+from lpemu.formats.devices import Device, Tensor, library_of, on_host, pieces, rounded, step
 from lpemu.formats.panels import Panels
 from lpemu.formats.record import BF16, FP16, FP32, Format
 from lpemu.judge import constants
@@ -21,7 +21,7 @@ from lpemu.targets.rules import AlignedSum, LateC
 
 # A running sum is looked at this many times on its way.
 _CHECKPOINTS = 4
-_SUMS_AT_ONCE = 1 << 22
+_SUMS_AT_ONCE = 1 << 21
 
 
 def product_and_running(a: Tensor, b: Tensor | Panels) -> tuple[Tensor, Tensor]:
@@ -90,11 +90,21 @@ def coarse_forms(length: int, may_fall: bool = False) -> list[Form]:
     return [accumulator.form for accumulator in accumulators]
 
 
-def coarse_error(a: Array, b: Array, formats: tuple[Format, Format], accumulator: Accumulator) -> Array:
+def as_operand(x: Tensor, format: Format) -> Array:
+    return cast(on_host(finite(x)), format, saturate=True)
+
+
+def coarse_error(
+    a: Tensor, b: Tensor | Panels, formats: tuple[Format, Format], accumulator: Accumulator
+) -> Array:
     """What the accumulator adds to a @ b, once the operands are rounded to `formats`."""
     unit = Unit(tuple(dict.fromkeys(format.name for format in formats)), accumulator.rule)
-    left, right = (cast(finite(x), format, saturate=True) for x, format in zip((a, b), formats, strict=True))
-    error: Array = -(left.astype(np.float64) @ right.astype(np.float64))
+    left = as_operand(a, formats[0])
+    right = (
+        b.each(lambda x: as_operand(x, formats[1])) if isinstance(b, Panels) else as_operand(b, formats[1])
+    )
+    put, runs = Device().put, pieces(len(right), right.shape[1], _SUMS_AT_ONCE // 8)
+    error = -np.asarray(sum(put(left[:, at]) @ put(right[at]) for at in runs))
     if accumulator.falling:
         left, right = left[:, ::-1], right[::-1]
     run = min(accumulator.promote_every or len(b), len(b))
@@ -107,9 +117,9 @@ def coarse_error(a: Array, b: Array, formats: tuple[Format, Format], accumulator
 
 def _in_runs(a: Array, b: Array, run: int) -> tuple[Array, Array]:
     """[runs, rows, run] and [runs, run, columns], padded with zeros."""
-    padding = -len(b) % run
-    a = np.concatenate([a, np.zeros((len(a), padding), a.dtype)], axis=1)
-    b = np.concatenate([b, np.zeros((padding, b.shape[1]), b.dtype)])
+    if padding := -len(b) % run:
+        a = np.concatenate([a, np.zeros((len(a), padding), a.dtype)], axis=1)
+        b = np.concatenate([b, np.zeros((padding, b.shape[1]), b.dtype)])
     return a.reshape(len(a), -1, run).swapaxes(0, 1), b.reshape(-1, run, b.shape[1])
 
 

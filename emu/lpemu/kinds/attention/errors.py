@@ -5,6 +5,7 @@ A row is o = Σ wⱼ·vⱼ. Each weight errs by δⱼ, from P's rounding and fro
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ import numpy as np
 
 from lpemu.core.prediction import Form, Gain, Prediction, by_shortcut
 from lpemu.formats.arrays import Array
-from lpemu.formats.devices import Device, Tensor, all_finite, library_of, on_host, rounded
+from lpemu.formats.devices import Device, Tensor, all_finite, joined, library_of, on_host, rounded
+from lpemu.formats.panels import Panels
 from lpemu.formats.record import FP32, Format
 from lpemu.judge import constants
 from lpemu.judge.noise import finite, row_sums, sigmas
@@ -209,6 +211,14 @@ def _waves(logits: Tensor, format: Format) -> Iterator[Tensor]:
         yield from (wave(angles) * math.sqrt(2) for wave in (xp.sin, xp.cos))
 
 
+def _samples(errors: Tensor, waves: Iterator[Tensor], v: Panels) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each wave's δⱼ, and its product with V. Where rows are few, several waves share one pass over V."""
+    rows = len(errors)
+    while some := [errors * wave for wave in itertools.islice(waves, max(_TELLING_ROWS // 2 // rows, 1))]:
+        products = v.after(joined(some))
+        yield from ((deltas, products[n * rows : (n + 1) * rows]) for n, deltas in enumerate(some))
+
+
 @functools.lru_cache(maxsize=16)
 def _signs(keys: int, device: Device) -> Tensor:
     signs = device.put(np.random.default_rng(0).integers(0, 2, (keys, _PRINT_WIDTH), np.int8) * 2 - 1)
@@ -261,9 +271,9 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     signs = _signs(1 << (len(v) - 1).bit_length(), Device.holding(w))[: len(v)]
     prints, coherence = [], xp.ones_like(lost)
     together, sum_together, noise_together = 0 * lost, 0 * lost, 0 * o
-    for count, wave in enumerate(_waves(state.logits - state.lse, format), 1):
-        deltas = errors * wave
-        sample = v.after(deltas)
+    for count, (deltas, sample) in enumerate(
+        _samples(errors, _waves(state.logits - state.lse, format), v), 1
+    ):
         gain = _sums(sample * direction)
         together, sum_together = together + gain**2, sum_together + _sums(deltas) ** 2
         noise_together = noise_together + (sample - gain * o) ** 2

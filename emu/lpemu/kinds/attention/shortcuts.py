@@ -179,7 +179,7 @@ def softmax(problem: Attention, band: Band, forms: Mapping[str, Any], device: De
     if "coarse-accumulator" in forms:
         held_q, held_k = _operand_formats(problem, *formats[:2])
         rising = forms["coarse-accumulator"]._replace(falling=False)
-        error = coarse_error(on_host(band.q), on_host(band.k.elements.whole()).T, (held_q, held_k), rising)
+        error = band.k.elements.each(lambda keys: coarse_error(band.q, keys.T, (held_q, held_k), rising), 1)
         scores = scores + device.put(error) * band.q_descale * band.k.descale.T * scale
     if "scores-16-bit" in forms:
         sizes = norms(q) * k.mapped(norms).whole().T
@@ -233,15 +233,9 @@ def output(problem: Attention, band: Band, forms: Mapping[str, Any], device: Dev
     unbounded = dataclasses.replace(FP32, mantissa_bits=format.mantissa_bits)
     if "coarse-accumulator" in forms and format.bits <= 8:
         p = xp.nan_to_num(weights * largest_descale / unit)
-        codes = on_host(rounded(p, unbounded) * band.v.descale.T / largest_descale)
+        codes = rounded(p, unbounded) * band.v.descale.T / largest_descale
         held = BF16, _operand_formats(problem, format, formats_of(problem)[2])[1]
-        out = (
-            out
-            + device.put(
-                coarse_error(codes, on_host(band.v.elements.whole()), held, forms["coarse-accumulator"])
-            )
-            * unit
-        )
+        out = out + device.put(coarse_error(codes, band.v.elements, held, forms["coarse-accumulator"])) * unit
     if "accumulator-16-bit" in forms:
         half, tile = forms["accumulator-16-bit"]
         units, total = xp.nan_to_num(_unit_weight(band, state, 1, tile, device)), 0 * out

@@ -148,7 +148,7 @@ class GemmErrors:
         block = problem.k if a.blocks is None and b.blocks is None else problem.descale_block
         total: Tensor = 0
         for index, k in enumerate(range(0, problem.k, block)):
-            left, right = (on_host(x.elements[:, k : k + block]) for x in (a, b))
+            left, right = (x.elements[:, k : k + block] for x in (a, b))
             error = self.device.put(coarse_error(left, right.T, held, accumulator))
             error = error if a.blocks is None else error * a.blocks[:, index, None]
             total = total + (error if b.blocks is None else error * b.blocks[:, index])
