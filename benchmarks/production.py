@@ -51,7 +51,7 @@ def gemm_rows() -> Iterator[Row]:
                 threads=threads,
             )
         yield ratio_row(
-            f"`check`, bf16 GEMM of {SIZE}³, {threads} threads", times, "numpy's float64 product", 3
+            f"`check`, bf16 GEMM of {SIZE}³, on {threads} of the cores", times, "numpy's float64 product", 3
         )
     problem, recipe = lp.Gemm(a, b, "bf16"), "cublas-sm90"
     out = lp.emulate(problem, recipe).out
