@@ -1,7 +1,7 @@
 """The error of a careful backward kernel. docs/verdict.md derives the formulas.
 
-It takes rowsum(dO·O) from the rounded output, rounds P and dS to the operands' format, and may round each query
-head's dk and dv before it adds those of a group.
+It takes rowsum(dO·O) from the rounded output, and rounds P and dS to the operands' format. It may make dS from
+the rounded P, as xformers' kernel in SDPA does, and may round each query head's dk and dv before it adds a group's.
 """
 
 import functools
@@ -85,11 +85,11 @@ class _Analysis:
         )
         # A kernel may apply the scale before it rounds dS.
         least = max(format.min_positive / min(attention.softmax_scale, 1), FP32.min_normal)
-        ds = one.ds
+        of_p = _rounding(state.weights, format, max(format.min_positive, FP32.min_normal))
+        of_p += (state.weights * logit_error) ** 2
         return _Noise(
-            p=_rounding(state.weights, format, max(format.min_positive, FP32.min_normal))
-            + (state.weights * logit_error) ** 2,
-            ds=_rounding(ds, format, least) + (ds * logit_error) ** 2 + one.slope**2 * of_dp,
+            p=of_p,
+            ds=_rounding(one.ds, format, least) + of_p * (one.dp - one.delta) ** 2 + one.slope**2 * of_dp,
             delta=_sums((forward * one.dp) ** 2)
             + _sums(one.dout**2 * of_out)
             + (logit_error * one.delta) ** 2
