@@ -1,6 +1,6 @@
 """False alarms on other people's kernels for serving and training.
 
-python -m benchmarks.verdicts.serving [CASES] [DEVICE] [KERNEL ...] [--save FILE] [--verbose]
+python -m benchmarks.verdicts.serving [CASES] [DEVICE] [KERNEL ...] [--seed FIRST] [--save FILE] [--verbose]
 
 DEVICE is cuda, or an AMD GPU to emulate. With the latter, torch's own kernels run on the CPU.
 Each function here gives a problem, and a function that runs the kernel on it.
@@ -45,13 +45,27 @@ def sixteen_bits(pick):
     return pick.choice([torch.bfloat16, torch.float16])
 
 
+# Heads, KV heads, their size, the page's, and the soft cap. An emulated GPU has time only for the first two.
+_MODELS = (
+    (4, 4, 64, 16, 0),
+    (8, 2, 64, 16, 0),
+    (8, 1, 128, 32, 0),
+    (4, 2, 256, 16, 50),
+    (6, 2, 96, 48, 0),
+)
+_SEGMENTS = 16
+
+
 def vllm_paged(pick, device, cache=None):
-    place = _place(device)
-    dtype, (heads, kv_heads), dim, page = torch.bfloat16, pick.choice([(4, 4), (8, 2)]), 64, 16
+    place, is_emulated = _place(device), device.startswith("gfx")
+    heads, kv_heads, dim, page, softcap = pick.choice(_MODELS[:2] if is_emulated else _MODELS)
+    dtype, context, pages = torch.bfloat16, 400, 64
+    if not is_emulated:
+        dtype, (context, pages) = sixteen_bits(pick), pick.choice([(400, 64), (400, 64), (8000, 256)])
     queries = [pick.choice([1, 1, pick.randint(1, 70)]) for _ in range(pick.randint(1, 4))]
-    keys = [count + pick.randint(0, 400) for count in queries]
+    keys = [count + pick.randint(0, context) for count in queries]
     q = values(pick, sum(queries), heads, dim, dtype=dtype, size=pick.choice([0.3, 1, 3]))
-    k, v = (values(pick, 64, page, kv_heads, dim, dtype=dtype) for _ in "kv")
+    k, v = (values(pick, pages, page, kv_heads, dim, dtype=dtype) for _ in "kv")
     descales, extra = {"k_descale": None, "v_descale": None}, {}
     if cache == "fp8":
         fp8 = torch.float8_e4m3fnuz if device == "gfx942" else torch.float8_e4m3fn
@@ -67,7 +81,7 @@ def vllm_paged(pick, device, cache=None):
         extra = {f"{name}_scale_cache": x.to(place) for name, x in zip("kv", sizes, strict=True)}
         own = dict(zip(descales, sizes, strict=True))
     # The kernel reads up to a tile past a sequence's last entry.
-    table = [[pick.randrange(64) for _ in range(max(keys) // page + 4)] for _ in keys]
+    table = [[pick.randrange(pages) for _ in range(max(keys) // page + 4)] for _ in keys]
     whole = functools.partial(torch.tensor, dtype=torch.int32, device=place)
     given = {
         "cu_seqlens_q": whole(np.cumsum([0, *queries])),
@@ -76,7 +90,7 @@ def vllm_paged(pick, device, cache=None):
         "softmax_scale": dim**-0.5,
         "causal": True,
         "window_size": pick.choice([(-1, -1), (127, 0)]),
-        "softcap": 0,
+        "softcap": softcap,
         "sinks": pick.choice([None, values(pick, heads, dtype=torch.float32).to(place) + 3]),
     }
     q, k, v = (x.to(place) for x in (q, k, v))
@@ -86,10 +100,20 @@ def vllm_paged(pick, device, cache=None):
         mode = module.KVQuantMode[
             {None: "NONE", "fp8": "FP8_PER_TENSOR", "int8": "INT8_PER_TOKEN_HEAD"}[cache]
         ]
-        longest = {"max_seqlen_q": max(queries), "max_seqlen_k": max(keys)}
+        launch = {"max_seqlen_q": max(queries), "max_seqlen_k": max(keys)}
+        if not is_emulated:
+            # With this room, the kernel splits the keys of a batch that only decodes.
+            scratch = functools.partial(torch.empty, len(q), heads, _SEGMENTS, device=place)
+            launch |= {
+                "seq_threshold_3D": len(keys),
+                "num_par_softmax_segments": _SEGMENTS,
+                "softmax_segm_output": scratch(1 << (dim - 1).bit_length()),
+                "softmax_segm_max": scratch(),
+                "softmax_segm_expsum": scratch(),
+            }
         with contextlib.nullcontext() if device == "cuda" else lp.amdgpu.triton(device):
             module.unified_attention(
-                q, k, v, out, **given, **longest, **descales, **extra, q_descale=None, kv_quant_mode=mode
+                q, k, v, out, **given, **launch, **descales, **extra, q_descale=None, kv_quant_mode=mode
             )
         return out
 
@@ -216,7 +240,7 @@ def _row(name, options, sample) -> int:
     """Prints it, and gives the number of cases that do not run. One that fails may name a true shortcut."""
     outcomes, ratios, failing, unrun = collections.Counter(), [], [], []
     ran_on = options.device if name.startswith("vllm") else _place(options.device)
-    for seed in range(options.cases):
+    for seed in range(options.seed, options.seed + options.cases):
         try:
             problem, out = case(name, seed, options.device)
             verdict = lp.check(problem, out)
@@ -229,7 +253,7 @@ def _row(name, options, sample) -> int:
         ratios.append(verdict.ratio)
         failing += [seed] * (verdict.status == "fail")
         sample.add((name, ran_on), seed, out, verdict.status)
-        if options.verbose and not verdict.ok:
+        if options.verbose and (verdict.shortcuts or not verdict.ok):
             print(f"{name}, seed {seed}: {verdict}", flush=True)
     ratios = np.quantile(ratios, [0, 0.5, 1]).round(2).tolist() if ratios else []
     print(
@@ -245,10 +269,11 @@ def main() -> int:
     parser.add_argument("cases", type=int, nargs="?", default=300)
     parser.add_argument("device", nargs="?", default="cuda")
     parser.add_argument("kernels", nargs="*", help=f"any of {', '.join(KERNELS)}")
+    parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument(
         "--save", help="keep the smallest passing outputs, as reference/captures/serving-NAME.npz"
     )
-    parser.add_argument("--verbose", action="store_true", help="print each verdict that does not pass")
+    parser.add_argument("--verbose", action="store_true", help="print each verdict but a plain pass")
     options = parser.parse_args()
     if unknown := set(options.kernels) - set(KERNELS):
         parser.error(f"unknown kernel {unknown.pop()!r}; choose from {', '.join(KERNELS)}")
