@@ -53,7 +53,7 @@ def _narrow_sums(random, run):
     """The errors of a kernel that keeps its running sum in bf16, and of the replay with the shortest tile."""
     a, b = (torch.from_numpy(random.standard_normal((rows, 4096))).bfloat16() for rows in (32, 128))
     replay = shortcuts.Narrow(torch.bfloat16, shortcuts._TILES[0], 0, False, True).product(
-        a.double(), b.double().T
+        a.double(), b.double().T, torch.matmul
     )
     exact = a.double() @ b.double().T
     return in_parts(a, b, run, torch.float32, torch.bfloat16) - exact, replay - exact

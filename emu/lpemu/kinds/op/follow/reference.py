@@ -32,6 +32,7 @@ class Trace(NamedTuple):
     jumps_summed: int
     dtypes: set[Any]
     longest_product: int
+    convolves: bool
     drift: float
     # The names of the arguments that were written, and are no output.
     unjudged: list[str]
@@ -179,6 +180,7 @@ class Reference:
             run.jumps_summed,
             run.dtypes,
             run.longest_product,
+            run.convolves,
             run.drift,
             unjudged,
         )

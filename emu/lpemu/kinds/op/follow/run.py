@@ -68,7 +68,7 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
         self.jumps: list[tuple[str, Sides]] = []
         # Every dtype that a tensor has had, and the length of the longest sum of products.
         self.dtypes: set[Any] = set()
-        self.longest_product = 0
+        self.longest_product, self.convolves = 0, False
         self.drift = 0.0
         # How many jumps come before a sum, which may add their ties up.
         self.jumps_summed = 0
@@ -153,6 +153,7 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
         return x, variance
 
     def product(self, a: Value, b: Value, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        self.convolves |= function is not torch.matmul
         if self.plan.product is None:
             return function(a.x.double(), b.x.double())
         return self.plan.product(a, b, function)
@@ -184,7 +185,8 @@ class Run(TorchDispatchMode):  # type: ignore[misc]
         name, tensors = operator._opname, list(found(torch.Tensor, (args, kwargs)))
         # A reference may build a module on the meta device, to give it weights afterwards.
         is_meta = kwargs.get("device") == _META or any(x.is_meta for x in tensors)
-        if operator.namespace == "profiler" or is_meta:
+        # Importing a package inside the reference may call an operator that asks for a version.
+        if is_meta or (operator.namespace != "aten" and "Tensor" not in str(operator._schema)):
             return operator(*args, **kwargs)
         if operator.namespace == "prims":
             return self._again(operator.impl_aten, *args, **kwargs)

@@ -38,15 +38,23 @@ class Narrow(NamedTuple):
     rounds_parts: bool
     rounds_total: bool
 
-    def product(self, a: Tensor, b: Tensor) -> Tensor:
-        length = a.shape[-1]
-        tile, total = self.tile or math.ceil(length / self.splits), 0
-        for first in range(0, length, tile):
-            part = a[..., first : first + tile] @ b[..., first : first + tile, :]
-            total = (part.to(self.dtype).double() if self.rounds_parts else part).add_(total)
+    def product(self, a: Tensor, b: Tensor, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        total: Tensor = None
+        for part in self._parts(a, b, function):
+            part = part.to(self.dtype).double() if self.rounds_parts else part
             # The last rounding is the reference's own, if it has one.
-            total = total.to(self.dtype).double() if self.rounds_total and first + tile < length else total
+            if total is not None:
+                part += total.to(self.dtype) if self.rounds_total else total
+            total = part
         return total
+
+    def _parts(self, a: Tensor, b: Tensor, function: Callable[[Tensor, Tensor], Tensor]) -> Iterator[Tensor]:
+        if function is torch.matmul:
+            tile = self.tile or math.ceil(a.shape[-1] / self.splits)
+            return map(torch.matmul, a.split(tile, -1), b.split(tile, -2))
+        # A convolution's terms have no usual order, so they are dealt at random.
+        shares = torch.randint(self.splits, b.shape, generator=torch.Generator().manual_seed(0)).to(b.device)
+        return (function(a, b * (shares == share)) for share in range(self.splits))
 
 
 def _families(trace: Trace) -> Iterator[list[Form]]:
@@ -70,7 +78,9 @@ def _families(trace: Trace) -> Iterator[list[Form]]:
         ]
         splits = [count for count in _SPLITS if count == 1 or count * _TILES[0] <= trace.longest_product]
         yield [
-            Form("splits-16-bit", Narrow(half, 0, x, True, total)) for x in splits for total in (True, False)
+            Form("splits-16-bit", Narrow(half, 0, x, True, total), x == 1 or not trace.convolves)
+            for x in splits
+            for total in (True, False)
         ]
 
 
@@ -101,12 +111,12 @@ def _product(form: Form, a: Value, b: Value, function: Callable[[Tensor, Tensor]
         return function(*(rounded(x * nudge, TF32, form.how == "toward_zero") for x in (left, right)))
     if (
         form.shortcut == "tf32"
-        or function is not torch.matmul
+        or (function is not torch.matmul and form.shortcut != "splits-16-bit")
         or not (a.is_float and left.numel() and right.numel())
     ):
         return function(left, right)
     if isinstance(form.how, Narrow):
-        return form.how.product(left, right)
+        return form.how.product(left, right, function)
     assert isinstance(form.how, tuple)
     return left @ right + _coarse_error(left, right, *form.how)
 
@@ -203,7 +213,7 @@ def shown_shortcuts(
         for form in family:
             if error.could_come_from(shifts := _shifts(reference, plan, trace, form)):
                 best = sorted(filter(None, [*best, error.fitted(form, shifts)]), key=lambda fit: fit.left)[:1]
-                finest = [] if form.exact else [min([*finest, shifts], key=error.size)]
+                finest = finest if form.exact else [min([*finest, shifts], key=error.size)]
             elif form is family[0]:
                 break
         shown += best
