@@ -61,13 +61,21 @@ def _from_dlpack(value: Any) -> Any:
     return importlib.import_module("torch").from_dlpack(value)
 
 
+def _on_cpu(tensor: Any) -> Any:
+    """numpy's memory comes in huge pages. With torch's, page faults take most of a copy's time."""
+    if tensor.is_cpu or not tensor.numel():
+        return tensor.cpu()
+    memory = sys.modules["torch"].from_numpy(np.empty(tensor.nbytes, np.uint8))
+    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
 def as_array(value: Any, what: str = "x") -> Array:
     """A numpy array of real numbers in this machine's byte order, copied only where it must be."""
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray) and not _is_torch(value):
         value = _from_dlpack(value)
     if _is_torch(value):
         torch = sys.modules["torch"]
-        tensor = value.detach().cpu().resolve_neg()
+        tensor = _on_cpu(value.detach()).resolve_neg()
         name = str(tensor.dtype).removeprefix("torch.")
         if hasattr(ml_dtypes, name) and tensor.is_floating_point():
             # torch hands only integer views of these types to numpy.

@@ -82,6 +82,11 @@ def pieces(length: int, width: int, values: int, least: int = 1) -> list[slice]:
     return [slice(first, min(first + size, length)) for first in range(0, length, size)]
 
 
+def as_slice(places: Array) -> slice | Array:
+    """Where they are consecutive. That index makes no copy."""
+    return slice(places[0], places[-1] + 1) if (np.diff(places) == 1).all() else places
+
+
 def joined(tensors: list[Tensor] | tuple[Tensor, ...], axis: int = 0) -> Tensor:
     return tensors[0] if len(tensors) == 1 else library_of(tensors[0]).concatenate(tensors, axis=axis)
 

@@ -56,8 +56,13 @@ def own_operand(given: Any, what: str) -> Array | Quantized:
         given = from_torchao(given)
     if isinstance(given, Quantized):
         return given.copy() if _copies.get() else given
-    array = as_array(given, what)
-    return array.astype(_AS_BYTES.get(array.dtype, array.dtype), order="C", copy=_copies.get())
+    return own_array(given, what)
+
+
+def own_array(given: Any, what: str) -> Array:
+    """What comes from a GPU is a copy already."""
+    array, copy = as_array(given, what), _copies.get() and not getattr(given, "is_cuda", False)
+    return array.astype(_AS_BYTES.get(array.dtype, array.dtype), order="C", copy=copy)
 
 
 def is_integer(operand: Array | Quantized) -> bool:

@@ -1,8 +1,6 @@
 """Small pieces of statistics that predictions and tests share."""
 
-import functools
 import math
-import operator
 from statistics import NormalDist
 
 import numpy as np
@@ -29,16 +27,16 @@ def flip_share(nudge: Array, rounding: Array) -> Array:
 
 
 def finite(values: Tensor) -> Tensor:
-    xp = library_of(values)
-    is_finite = xp.isfinite(values)
-    return values if is_finite.all() else xp.where(is_finite, values, 0)
+    """With zeros for Inf and NaN. To ask a GPU whether there are any would stall it."""
+    if library_of(values) is not np:
+        return values.nan_to_num(0, 0, 0)
+    is_finite = np.isfinite(values)
+    return values if is_finite.all() else np.where(is_finite, values, 0)
 
 
 def row_sums(*factors: Tensor) -> Tensor:
     """Σ over each row of the factors' product, as [rows, 1]."""
-    if library_of(factors[0]) is np:
-        return np.einsum(f"{','.join(['rc'] * len(factors))}->r", *factors)[:, None]
-    return functools.reduce(operator.mul, factors).sum(axis=1, keepdims=True)
+    return library_of(factors[0]).einsum(f"{','.join(['rc'] * len(factors))}->r", *factors)[:, None]
 
 
 def careful_variance(prediction: Prediction, format: Format) -> Tensor:

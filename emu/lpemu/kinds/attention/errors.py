@@ -130,7 +130,7 @@ class AttentionErrors:
 
     def _variance_along(self, band: Band, how: Mapping[str, Any], unit: Tensor) -> Tensor:
         state, format = softmax(self.problem, band, how, self.device), weight_format(self.problem, how)
-        terms = weight_errors(self.problem, state, how)[0] * state.v.mapped(_finite).dots(unit)
+        terms = weight_errors(self.problem, state, how)[0] * state.v.mapped(finite).dots(unit)
         waves = [_sums(terms * wave) ** 2 for wave in _waves(state.logits - state.lse, format)]
         return library_of(unit).maximum(_sums(terms**2), sum(waves) / len(waves))
 
@@ -158,8 +158,9 @@ def _sums(x: Tensor) -> Tensor:
     return x.sum(axis=1, keepdims=True)
 
 
-def _finite(x: Tensor) -> Tensor:
-    return x if all_finite(x) else library_of(x).nan_to_num(x, nan=0, posinf=0, neginf=0)
+def _finite_weights(state: Softmax) -> Tensor:
+    """Only a peak that is not finite spoils them."""
+    return state.weights if all_finite(state.peak) else finite(state.weights)
 
 
 def _squared(x: Tensor) -> Tensor:
@@ -170,13 +171,13 @@ def weight_errors(
     problem: Attention, state: Softmax, how: Mapping[str, Any]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The RMS of each δⱼ; and for each row the RMS error of a logit, and the weight that may underflow."""
-    xp, weights, format = library_of(state.lse), _finite(state.weights), weight_format(problem, how)
-    largest_score = norms(state.q) * state.k.mapped(norms).mapped(_finite).after(weights)
-    logit = _finite(abs(state.peak))
+    xp, weights, format = library_of(state.lse), _finite_weights(state), weight_format(problem, how)
+    largest_score = norms(state.q) * state.k.mapped(norms).mapped(finite).after(weights)
+    logit = finite(abs(state.peak))
     sizes = largest_score + (xp.minimum(logit, largest_score) + 1) * math.sqrt(problem.dim) + 2 * logit
     # tanh may be the hardware's, which has 11 good bits.
     tanh = xp.clip(largest_score, 0, problem.softcap) * 2.0**13 / 4 if problem.softcap else 0
-    logit_error = _finite(constants.LOGIT_ERROR * (sizes + tanh))
+    logit_error = finite(constants.LOGIT_ERROR * (sizes + tanh))
     errors, lost = (
         weights * xp.sqrt((constants.ROUNDING_RMS * format.epsilon) ** 2 + logit_error**2),
         0 * logit,
@@ -202,7 +203,7 @@ def _waves(logits: Tensor, format: Format) -> Iterator[Tensor]:
     or close err together. The teeth's width depends on the kernel's scale; a sine and a cosine stand for each.
     """
     xp = library_of(logits)
-    teeth = _finite(xp.clip(_as(logits, xp.float32), -1e20, 1e20)) * 2.0 ** min(format.mantissa_bits, 10)
+    teeth = finite(xp.clip(_as(logits, xp.float32), -1e20, 1e20)) * 2.0 ** min(format.mantissa_bits, 10)
     for pair in range(_WAVE_PAIRS):
         # The golden ratio spreads the widths over a binade, with no two in a simple ratio.
         turns = teeth * 2 ** ((0.5 + pair * (math.sqrt(5) - 1) / 2) % 1)
@@ -228,21 +229,19 @@ def _signs(keys: int, device: Device) -> Tensor:
 def _are_independent(ratios: Tensor, z: float) -> bool:
     """Whether sampled variances fit the formula: in the whole band, in each run of rows, and in each row."""
     found = finite(on_host(ratios))
-    worst, runs = (
-        found.max(axis=1),
-        np.array_split(np.arange(len(found)), max(len(found) // _TELLING_ROWS, 1)),
-    )
+    edges = np.linspace(0, len(found), max(len(found) // _TELLING_ROWS, 1) + 1).astype(int)
+    worst, lengths = found.max(axis=1), np.diff(edges)
     return bool(
         2 * len(found) >= _TELLING_ROWS
         and found.mean(axis=0).max() < 1 + 8 / math.sqrt(len(found))
-        and all(worst[run].mean() < 1 + 8 / math.sqrt(len(run)) for run in runs)
+        and (np.add.reduceat(worst, edges[:-1]) / lengths < 1 + 8 / np.sqrt(lengths)).all()
         and worst.max() < z**2
     )
 
 
 def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any], z: float) -> _Terms:
     xp, format = library_of(state.lse), weight_format(problem, how)
-    w, v = _finite(state.weights), state.v.mapped(_finite)
+    w, v = _finite_weights(state), state.v.mapped(finite)
     o, running = product_and_running(w, v)
     errors, logit_error, lost = weight_errors(problem, state, how)
     squares = errors**2
@@ -251,8 +250,8 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     # Independent errors. Columns count by how little they err, so that an outlier channel does not set the gain.
     expected = v.mapped(_squared).after(squares)
     products = v.mapped(_squared).after(w**2) if STATED_P in how else expected / relative**2
-    direction = _finite(o / expected) * (abs(o) >= FP32.min_positive)
-    direction = _finite(direction / _sums(direction * o))
+    direction = finite(o / expected) * (abs(o) >= FP32.min_positive)
+    direction = finite(direction / _sums(direction * o))
     b = v.dots(direction)
     weighted = squares * b
     gain_variance, weight_variance = row_sums(weighted, b), _sums(squares)
@@ -278,9 +277,9 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
         together, sum_together = together + gain**2, sum_together + _sums(deltas) ** 2
         noise_together = noise_together + (sample - gain * o) ** 2
         if count <= 2:
-            unit = _as(deltas * _finite(1 / xp.sqrt(weight_variance)), xp.float32)
+            unit = _as(deltas * finite(1 / xp.sqrt(weight_variance)), xp.float32)
             prints.append(_as(unit @ signs, xp.float64))
-        coherence = _finite(noise_together / (variance + expected * 1e-9)).mean(axis=1, keepdims=True) / count
+        coherence = finite(noise_together / (variance + expected * 1e-9)).mean(axis=1, keepdims=True) / count
         if count == 2 and _are_independent(
             xp.hstack([together / gain_variance / count, sum_together / weight_variance / count, coherence]),
             z,
@@ -303,29 +302,30 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
     limit = xp.minimum(limit, half_step + chance * xp.sqrt(gain_variance * coherence))
 
     # Where the scores lie on a lattice, as integers do, p has the same few values and errors in every row.
-    p_per_weight = _finite(xp.exp(state.lse - state.peak)) * 2.0 ** min(format.max_exponent, 64)
+    p_per_weight = finite(xp.exp(state.lse - state.peak)) * 2.0 ** min(format.max_exponent, 64)
     p = w * p_per_weight
     # What equal keys share in one row, they may share in all.
     shared = xp.sqrt(xp.clip(together / count - 4 * gain_variance, 0, None))
     if problem.v_descale is not None and problem.v_descale.ndim == 3:
         # A kernel may fold each key's descale into P. The largest p then errs alike in every row that has that key.
-        significands = _finite(band.v.descale / xp.exp2(xp.floor(xp.log2(band.v.descale)))).T
-        folded = _finite(rounded(significands, format) / significands - 1)
+        significands = finite(band.v.descale / xp.exp2(xp.floor(xp.log2(band.v.descale)))).T
+        folded = finite(rounded(significands, format) / significands - 1)
         shared = shared + _sums(w * b * (state.logits == state.peak) * folded)
 
     keys = _as(_sums(state.logits > -np.inf), xp.float64)
     # The sum of the weights is a float32 sum too, and the sink's logit is no more exact than the others.
-    sum_error = constants.CUT_PER_PRODUCT * (keys / 4 + 8) + z * logit_error * _finite(
+    sum_error = constants.CUT_PER_PRODUCT * (keys / 4 + 8) + z * logit_error * finite(
         xp.exp(band.sink - state.lse)
     )
     # A fast exp does not give exactly 1 for the largest weight, which then has one rounding error in every row.
-    fast_exp = constants.FAST_EXP_ERROR * (format.bits <= 16) * xp.amax(w, axis=1, keepdims=True)
+    top = xp.amax(state.logits, axis=1, keepdims=True)
+    fast_exp = constants.FAST_EXP_ERROR * (format.bits <= 16) * finite(xp.exp(top - state.lse))
     bias = constants.ROUNDING_BIAS * format.epsilon**2 + fast_exp
     # Weights below float32's normal range may be flushed, and so may sums.
     flushed = FP32.min_normal * keys
-    if (band.sink - xp.amax(state.logits, axis=1, keepdims=True) > -math.log(FP32.min_normal) / 2).any():
+    if (band.sink - top > -math.log(FP32.min_normal) / 2).any():
         flushed = flushed + FP32.min_normal * v.mapped(abs).after(_as(state.logits > -np.inf, xp.float64))
-    drift = cut_by_matrix_unit(running, products, keys) + _finite(flushed)
+    drift = cut_by_matrix_unit(running, products, keys) + finite(flushed)
     weight_sigma = xp.sqrt(xp.maximum(weight_variance, sum_together / count))
     rounded_sum = xp.minimum(chance * weight_sigma, _sums(errors) * half_step / relative) + bias + lost
     return _Terms(
@@ -348,5 +348,5 @@ def _terms(problem: Attention, band: Band, state: Softmax, how: Mapping[str, Any
         sigma=sigma,
         limit=limit,
         gain_drift=bias + lost + sum_error,
-        gain_sample=_finite(row_sums(rounded(p, format) - p, b) / p_per_weight) + shared,
+        gain_sample=finite(row_sums(rounded(p, format) - p, b) / p_per_weight) + shared,
     )

@@ -8,7 +8,7 @@ import numpy as np
 from lpemu.base.checks import switch, whole_number
 from lpemu.formats.arrays import Array, as_array
 from lpemu.formats.blocks import Quantized
-from lpemu.formats.operands import own_operand
+from lpemu.formats.operands import adopting, own_array, own_operand
 from lpemu.formats.record import FormatLike
 from lpemu.kinds.attention.mask import Mask
 from lpemu.kinds.attention.problem import LONGEST_SEQUENCE, Attention
@@ -129,26 +129,27 @@ def varlen_attention(
     descales = {name: _descale(name, *pair, len(q_lengths), k.shape[2]) for name, pair in given.items()}
     blocks = {"q_block": ["q_descale"], "kv_block": ["k_descale", "v_descale"]}
     descales |= {block: 1 for block, names in blocks.items() if any(np.ndim(descales[x]) == 3 for x in names)}
-    return Attention(
-        q,
-        k,
-        v,
-        softmax_scale,
-        Mask("bottom_right", left, 0 if causal else right) if is_masked else None,
-        sinks,
-        **descales,
-        out_format=out_format,
-        alibi=alibi_slopes,
-        softcap=softcap or None,
-        layout="bshd",
-        out_layout="thd",
-        mode="group",
-        q_lengths=q_lengths,
-        kv_lengths=kv_lengths,
-        q_padded_lengths=None if (q_slots == q_lengths).all() else q_slots,
-        kv_padded_lengths=None if kv_slots is None or (kv_slots == kv_lengths).all() else kv_slots,
-        block_table=block_table,
-    )
+    with adopting():
+        return Attention(
+            q,
+            k,
+            v,
+            softmax_scale,
+            Mask("bottom_right", left, 0 if causal else right) if is_masked else None,
+            sinks,
+            **descales,
+            out_format=out_format,
+            alibi=alibi_slopes,
+            softcap=softcap or None,
+            layout="bshd",
+            out_layout="thd",
+            mode="group",
+            q_lengths=q_lengths,
+            kv_lengths=kv_lengths,
+            q_padded_lengths=None if (q_slots == q_lengths).all() else q_slots,
+            kv_padded_lengths=None if kv_slots is None or (kv_slots == kv_lengths).all() else kv_slots,
+            block_table=block_table,
+        )
 
 
 def sdpa(
@@ -178,7 +179,7 @@ def sdpa(
             Mask("bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"),
             None,
         )
-    tensors = [as_array(x, name) for name, x in zip("qkv", (q, k, v), strict=True)]
+    tensors = [own_array(x, name) for name, x in zip("qkv", (q, k, v), strict=True)]
     for name, x in zip("qkv", tensors, strict=True):
         if not 2 <= x.ndim <= 4:
             raise ValueError(
@@ -191,11 +192,14 @@ def sdpa(
         raise ValueError(f"q, k and v have {counts} heads; for grouped heads give enable_gqa=True")
     kv_heads = max(x.shape[1] for x in tensors[1:])
     q, k, v = (
-        x.repeat(batch if len(x) == 1 else 1, axis=0).repeat(count if x.shape[1] == 1 else 1, axis=1)
+        np.broadcast_to(
+            x, (batch if len(x) == 1 else len(x), count if x.shape[1] == 1 else x.shape[1], *x.shape[2:])
+        )
         for x, count in zip(tensors, (heads, kv_heads, kv_heads), strict=True)
     )
     bias = None if attn_mask is None else as_array(attn_mask, "attn_mask")
     if bias is not None and bias.dtype == bool:
         unrepeated = bias[tuple(slice(None if stride else 1) for stride in bias.strides)]
         bias = np.where(unrepeated, np.float32(0), np.float32(-np.inf))
-    return Attention(q, k, v, scale, mask, bias=bias)
+    with adopting():
+        return Attention(q, k, v, scale, mask, bias=bias)

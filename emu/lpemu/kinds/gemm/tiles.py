@@ -9,7 +9,7 @@ import numpy as np
 
 from lpemu.formats.arrays import Array
 from lpemu.formats.blocks import Quantized
-from lpemu.formats.devices import Device, Tensor, library_of, on_host, pieces, rounded
+from lpemu.formats.devices import Device, Tensor, as_slice, library_of, on_host, pieces, rounded
 from lpemu.formats.operands import is_wide
 from lpemu.formats.record import FP32, TF32, Format
 from lpemu.judge.noise import finite
@@ -100,7 +100,7 @@ def tiles(problem: Gemm, rows: Array, device: Device, how: Mapping[str, Any]) ->
         )
         for band in pieces(stop - start, problem.k, device.piece(BAND), _LEAST_LINES):
             at = slice(start + band.start, start + band.stop)
-            a = Lines(problem, "a", entry, lines[at], device, how)
+            a = Lines(problem, "a", entry, as_slice(lines[at]), device, how)
             most = min(device.piece(_PANEL) // problem.k, device.piece() // len(a.values))
             for columns in pieces(problem.n, 1, most, _LEAST_LINES):
                 yield Tile((at, columns), a, entry)
