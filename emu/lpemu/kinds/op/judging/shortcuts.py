@@ -173,7 +173,10 @@ class _Error:
         # Against the rounded truth, a shift far below the output's step shows in the few roundings that it flips.
         flips = (self._values - self._found.rounded(self._centre)).nan_to_num_(0, 0, 0)
         strength = fitted_strength(*map(on_host, (shift, flips, self._careful)))
-        if not abs(strength - 1) <= 1 / 2:
+        # A replay may repeat the output's own rounding. That is no evidence for it, and lowers its fitted strength.
+        unexplained = self._beyond_rounding(0)
+        is_repeated = form.exact and self._beyond_rounding(shift) < unexplained / 2
+        if not (is_repeated or abs(strength - 1) <= 1 / 2):
             if not own / _FURTHEST <= excess <= own * _MOST_DOUBT**2:
                 return None
             return Shown(
@@ -183,9 +186,9 @@ class _Error:
         rest = self._by_row(self._error - strength * shift)
         doubt = constants.DOUBT_MARGIN * math.sqrt(max(float(rest.median()) - 1, 0) / own)
         doubt = min(max(doubt, _LEAST_DOUBT), _MOST_DOUBT) if form.exact else _MOST_DOUBT
-        # A replay may repeat the output's own rounding, or be mostly a gain. Neither is evidence for it.
-        explains = self._beyond_rounding(strength * shift) < self._beyond_rounding(0) / (1 + form.exact)
+        explains = is_repeated if form.exact else self._beyond_rounding(strength * shift) < unexplained
         left = float(rest.sum())
+        # A replay that is mostly a gain must do better than a plain one.
         return Shown(form.shortcut, shifts, strength, doubt, explains and left < self._without_gain, left)
 
 
