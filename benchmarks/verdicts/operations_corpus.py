@@ -201,7 +201,8 @@ def gpt_oss_norm(x, scale):
 def _transformers_block():
     config = modeling("gpt_oss").GptOssConfig(num_local_experts=EXPERTS, hidden_size=1, intermediate_size=1)
     config._experts_implementation = "eager"
-    return modeling("gpt_oss").GptOssMLP(config)
+    with torch.device("meta"):
+        return modeling("gpt_oss").GptOssMLP(config)
 
 
 def transformers_moe(x, scale, gate, gate_bias, up, up_bias, down, down_bias):
