@@ -33,7 +33,8 @@ def is_close(found, expected) -> bool:
 def _trial(name: str, format: str, seed: int, device: str):
     """The kernel's output, the verdict, and whether `assert_close` accepts it."""
     operation, inputs = OPERATIONS[name], inputs_of(name, format, seed, device)
-    op, eager = lp.Op(operation.reference, *inputs), operation.reference(*inputs)
+    # The first call of a reference may import a package, or fill a cache.
+    eager, op = operation.reference(*inputs), lp.Op(operation.reference, *inputs)
     # Liger's cross entropy asks for 32 waves, which must then have 32 lanes.
     arch = "gfx1250" if "cross entropy" in name else "gfx950"
     with lp.amdgpu.triton(arch) if operation.needs_gpu and device == "cpu" else contextlib.nullcontext():

@@ -229,8 +229,9 @@ def main() -> None:
                         x["text"].partition("\n")[0][:150],
                         file=sys.stderr,
                     )
+            if options.output:
+                (options.output / "runs.json").write_text(json.dumps(records))
     if options.output:
-        (options.output / "runs.json").write_text(json.dumps(records))
         np.savez_compressed(options.output / "outputs.npz", **kept)
     print(report(records))
 

@@ -181,3 +181,18 @@ def test_a_16_bit_accumulator_is_replayed_with_the_running_maximum(kind):
     q, k, v = (x.astype(bf16) for x in inputs(kind, keys=2048, seed=2))
     verdict = lp.check(lp.Attention(q, k, v), flash(q, k, v, "accumulator-16-bit", tile=64))
     assert (verdict.status, verdict.shortcuts) == ("pass", ("accumulator-16-bit",)), verdict
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_rows_that_a_replay_fits_worst_do_not_call_up_a_second_shortcut(seed):
+    """On uniform inputs FlashAttention-3 loses 7% in its accumulator. That recipe has the bits of an H200."""
+    random = np.random.RandomState(seed)
+    tensors = [random.random_sample((1, 1, rows, 64)) for rows in (256, 4096, 4096)]
+    descales = {f"{name}_descale": np.float32(x.max() / 448) for name, x in zip("qkv", tensors, strict=True)}
+    problem = lp.Attention(
+        *((x * (448 / x.max())).astype(fp8) for x in tensors), out_format="bf16", **descales
+    )
+    out = lp.emulate(problem, "flash3-sm90").out
+    assert lp.assert_ok(problem, out, allow="coarse-accumulator").shortcuts == ("coarse-accumulator",)
+    out[0, 0, 77, 5] *= 1.03
+    assert lp.check(problem, out, allow="coarse-accumulator").status == "fail"

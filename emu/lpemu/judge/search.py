@@ -141,6 +141,9 @@ class _Trial:
                 yield from (Taken(form, strength, doubt) for doubt in DOUBTS_BESIDE)
             yield from (Taken(form, 0, doubt) for doubt in DOUBTS_INSTEAD)
 
+    def passes_with(self, one: Taken) -> bool:
+        return Examination(self.seen, self.predicted(one)).ok
+
     def is_clear(self, one: Taken) -> bool:
         """Whether the form gains decisively, and not in a few rows alone."""
         return self.worth(one) > _decisive() and rows_agree(self.gains(one))
@@ -160,7 +163,7 @@ class _Trial:
             # Where the output cannot tell one shortcut from another, the more common one is believed.
             tied = (x for x in near if x.strength and self.worth(x) > self.worth(ranked[0]) - _decisive())
             near = sorted((x for x in tied if not x.form.exact), key=_rarity) + near
-        best = next((x for x in near if Examination(self.seen, self.predicted(x)).ok), ranked[0])
+        best = next(filter(self.passes_with, near), ranked[0])
         return best._replace(clear=self.is_clear(best))
 
     def combinations(self, among: Container[str], allowed: Container[str]) -> Iterator[list[Taken]]:
@@ -275,6 +278,13 @@ def search(
         tried = examiner(more)
         if ok and not tried.ok:
             break
+        if is_confirmed and not (tried.ok or found.form.exact):
+            # The rows that it fits worst may call for more doubt, and not for a further shortcut.
+            trial = _Trial(examiner, taken, _sample(tried))
+            again = trial.best({found.form.shortcut})
+            if again and again.strength and again != found and trial.passes_with(again):
+                more = [*taken, again]
+                tried = examiner(more)
         taken, whole, ok = more, tried, tried.ok
         places = places if ok else _sample(whole)
     if ok:

@@ -134,3 +134,17 @@ def test_16_bit_sums_of_equal_columns_pass_but_hide_no_gain(seed):
     assert (problem.dout == 1).all()
     assert lp.assert_ok(problem, (dq, dk, dv)).shortcuts == ("accumulator-16-bit",)
     assert lp.check(problem, (dq, dk, dv * 1.02)).status == "fail"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ds_may_come_from_a_rounded_p_that_underflows(seed):
+    """SDPA's efficient kernel does that. In fp16, a key that nobody attends to then gets a coarse dk."""
+    q, k, v, dout = (normal(seed + n, 1, 2, rows, 64).half() for n, rows in enumerate((2, 333, 333, 2)))
+    q, dout = q * 3, dout * 8
+    p = (q.float() @ k.float().mT / 8).softmax(-1).half().float()
+    rowsum = (dout.float() * (p @ v.float()).half()).sum(-1, keepdim=True)
+    ds = (p * (dout.float() @ v.float().mT - rowsum) / 8).half().float()
+    dq, dk, dv = ((a @ b.float()).half() for a, b in ((ds, k), (ds.mT, q), (p.mT, dout)))
+    problem = lp.AttentionBackward(lp.sdpa(q, k, v), dout)
+    lp.assert_ok(problem, (dq, dk, dv))
+    assert lp.check(problem, (dq, dk * 1.02, dv)).status == "fail"

@@ -48,3 +48,15 @@ def test_the_operators_that_only_a_gpus_rms_norm_calls_are_followed(normal):
     outputs = [y.bfloat16() for y in (out, *torch.autograd.grad(out, (x, weight), grad))]
     assert lp.check(op := lp.Op(fused, *inputs), outputs).ok
     assert lp.check(op, [outputs[0], outputs[1] * 1.01, outputs[2]]).status == "fail"
+
+
+def test_an_operator_without_tensors_is_left_alone(normal):
+    """Importing torchaudio calls one, to ask for CUDA's version."""
+
+    @torch.library.custom_op("lpemu_tests::two", mutates_args=())
+    def two() -> int:
+        return 2
+
+    x = normal(4, 64)
+    op = lp.Op(lambda x: x * two(), x)
+    assert [lp.check(op, x * factor).status for factor in (2, 3)] == ["pass", "fail"]

@@ -85,3 +85,21 @@ def test_noise_or_a_gain_of_a_shortcuts_size_does_not_pass_for_one(size, normal)
     op, exact = lp.Op(torch.mm, x, w), x.float() @ w.float()
     for error in (normal(32, 64, dtype=F32) * exact.std(), exact):
         assert lp.check(op, (exact + size * 0.0017 * error).bfloat16()).status == "fail"
+
+
+@pytest.mark.parametrize("size", [1, 2**-6])
+def test_a_convolution_may_be_rounded_before_its_bias_is_added(size, normal):
+    """cuDNN's is. Under a small bias, that rounding mostly repeats the output's own."""
+    x, w, bias = normal(2, 16, 24, 24), normal(24, 16, 3, 3, scale=0.1), normal(24, scale=size)
+    op = lp.Op(functional.conv2d, x, w, bias)
+    out = functional.conv2d(x.float(), w.float()).bfloat16() + bias[:, None, None]
+    assert lp.assert_ok(op, out).shortcuts == ("splits-16-bit",)
+    assert lp.check(op, out * 1.01).status == "fail"
+
+
+def test_a_convolution_may_add_its_parts_in_16_bits(normal):
+    x, w = normal(2, 32, 24, 24), normal(24, 32, 3, 3, scale=0.1)
+    parts = map(functional.conv2d, x.float().chunk(4, 1), w.float().chunk(4, 1))
+    op, out = lp.Op(functional.conv2d, x, w), sum(part.bfloat16() for part in parts)
+    assert lp.assert_ok(op, out).shortcuts == ("splits-16-bit",)
+    assert lp.check(op, out * 1.01).status == "fail"
