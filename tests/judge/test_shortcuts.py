@@ -196,3 +196,22 @@ def test_rows_that_a_replay_fits_worst_do_not_call_up_a_second_shortcut(seed):
     assert lp.assert_ok(problem, out, allow="coarse-accumulator").shortcuts == ("coarse-accumulator",)
     out[0, 0, 77, 5] *= 1.03
     assert lp.check(problem, out, allow="coarse-accumulator").status == "fail"
+
+
+@pytest.mark.parametrize("p_scale", [256, 448])
+@pytest.mark.parametrize("seed", range(3))
+def test_beside_a_strong_sink_p_is_subnormal_under_the_best_scale_too(seed, p_scale):
+    """vLLM's fp8 kernel scales P by 256."""
+    random = np.random.default_rng(seed)
+    q, k, v = random.normal(size=(3, 1, 2, 200, 128))
+    q[..., 0], k[..., 0, 0], v[..., 0, :] = 4 + q[..., 0] / 4, 28, v[..., 0, :] / 50
+    problem = lp.Attention(*(x.astype(fp8) for x in (q, k, v)), mask="b", out_format="bf16")
+    q, k, v = (x.astype(np.float64) for x in problem.inputs)
+    scores = q @ k.mT / 128**0.5 + np.triu(np.full((200, 200), -np.inf), 1)
+    p = np.exp(scores - scores.max(-1, keepdims=True))
+
+    def output(scale):
+        return ((p * scale).astype(fp8).astype(float) @ v / scale / p.sum(-1, keepdims=True)).astype(bf16)
+
+    assert lp.assert_ok(problem, output(p_scale)).shortcuts == ()
+    assert lp.check(problem, output(1)).shortcuts == ("unscaled-p",)

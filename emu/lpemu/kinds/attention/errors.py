@@ -28,7 +28,7 @@ from lpemu.kinds.attention.shortcuts import (
     norms,
     output,
     softmax,
-    underflow_step,
+    underflow,
     weight_format,
 )
 from lpemu.kinds.attention.truth import Band, bands, cache_of, weighted_sum
@@ -186,9 +186,10 @@ def weight_errors(
         errors = xp.where(state.logits == state.peak, weights * logit_error, errors)
     if state.flips is not None:
         errors = errors + weights * xp.expm1(xp.clip(state.flips, 0, 1))
-    if (least := underflow_step(problem, state, how)) is not None:
+    if (small := underflow(problem, state, how)) is not None:
+        least = small.step
         errors = xp.maximum(errors, (state.logits < state.peak) * xp.minimum(weights, least / math.sqrt(12)))
-        lost = _sums(weights * (weights < least / 2))
+        lost = _sums(weights * (weights < least / 2)) if small.loses_weight else lost
     return errors, logit_error, lost
 
 

@@ -263,13 +263,20 @@ def _unit_weight(band: Band, state: Softmax, order: int, tile: int, device: Devi
     return device.put(np.exp(peaks - on_host(state.lse)))
 
 
-def underflow_step(problem: Attention, state: Softmax, forms: Mapping[str, Any]) -> Tensor | None:
-    """The step between subnormal values of P, as a weight, where the kernel cannot scale P clear of them."""
+class Underflow(NamedTuple):
+    # The step between subnormal values of P, as a weight.
+    step: Tensor
+    # Whether the sum of the weights that vanish may be missing too. Where scales by groups could save them, that
+    # is the shortcut unscaled-p, and only the noise of the rounding is a careful kernel's.
+    loses_weight: bool
+
+
+def underflow(problem: Attention, state: Softmax, forms: Mapping[str, Any]) -> Underflow | None:
+    """Unless a recipe says otherwise, P has the largest scale that its format holds. No kernel scales fp16."""
     xp, format = library_of(state.lse), weight_format(problem, forms)
-    # No kernel scales a P of fp16.
     factor = forms[STATED_P].factor if STATED_P in forms else 1 if format == FP16 else None
-    if factor is None and format.exponent_bits >= 4:
+    is_avoidable = factor is None and format.exponent_bits >= 4
+    if is_avoidable and (STATED_P in forms or format.bits > 8):
         return None
-    # With so few exponents, P underflows even under the best scale.
     least = step(xp.zeros_like(state.lse), format) / (factor or format.max / 2)
-    return least * xp.nan_to_num(xp.exp(state.peak - state.lse), posinf=0)
+    return Underflow(least * xp.nan_to_num(xp.exp(state.peak - state.lse), posinf=0), not is_avoidable)
