@@ -279,4 +279,6 @@ def underflow(problem: Attention, state: Softmax, forms: Mapping[str, Any]) -> U
     if is_avoidable and (STATED_P in forms or format.bits > 8):
         return None
     least = step(xp.zeros_like(state.lse), format) / (factor or format.max / 2)
-    return Underflow(least * xp.nan_to_num(xp.exp(state.peak - state.lse), posinf=0), not is_avoidable)
+    # A sink's logit has no place in P, so it need not set the scale.
+    peak = xp.amax(state.logits, axis=1, keepdims=True) if is_avoidable else state.peak
+    return Underflow(least * xp.nan_to_num(xp.exp(peak - state.lse), posinf=0), not is_avoidable)
