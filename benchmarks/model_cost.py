@@ -1,9 +1,10 @@
 """The figures on models in docs/measurements.md: `python -m benchmarks.model_cost [PART ...]`.
 
-The part `device` needs a GPU with 40 GB, and runs only when it is named.
+The part `device` needs a GPU with 80 GB, and runs only when it is named.
 The texts are topics of Python's own reference, which every installation has.
 """
 
+import functools
 import sys
 import time
 from pydoc_data.topics import topics
@@ -14,6 +15,7 @@ import transformers
 
 import lpemu as lp
 from lpemu.models.estimate import positive_ratio, ratio
+from lpemu.models.parts import Parts
 from lpemu.models.run import Run
 from tests.corpus.imitations import rotated_mxfp4, with_narrowed_layer
 
@@ -113,35 +115,43 @@ def device(layers: int = 32, lengths: tuple[int, ...] = (512, 2048, 8192)) -> No
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     print(f"{torch.cuda.get_device_name()}, {model.num_parameters() / 1e9:.2f} billion weights")
 
-    def measured(work, *arguments, repeats=5):
-        torch.cuda.reset_peak_memory_stats()
-        times = []
-        for _ in range(repeats):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            with torch.no_grad():
-                work(*arguments)
-            torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-        return np.array([np.median(times[1:]), torch.cuda.max_memory_allocated()])
+    parts, windows = Parts(model), 8
+    schemes = ("mxfp4", "nvfp4", "e4m3", "e2m1/16/e5m3/rotate=32")
+    narrowings = {x: lp.Narrowing(weights=x, activations=x, cache=x) for x in schemes}
 
-    def narrowed_pass(tokens, narrowing):
-        return Run(model, narrowing, lambda _: None).logits(tokens)
+    def plain_pass(tokens):
+        return model(input_ids=tokens[None], use_cache=False)
 
-    def whole_call(tokens, narrowing):
-        return lp.model_cost(model, [tokens] * 2, narrowing, window=len(tokens), rank=False)
+    def narrowed_pass(narrowing, tokens):
+        return Run(parts, narrowing, lambda _: None).logits(tokens)
+
+    def whole_call(rank, tokens):
+        return lp.model_cost(model, [tokens] * windows, narrowings["nvfp4"], window=len(tokens), rank=rank)
 
     for length in lengths:
         tokens = torch.randint(config.vocab_size, (length,), device="cuda")
-        plain = measured(lambda x: model(input_ids=x[None], use_cache=False), tokens)
+        works = [plain_pass, *(functools.partial(narrowed_pass, x) for x in narrowings.values())]
+        plain, *others = _in_turns(works, tokens, 10)
         print(f"{length} tokens: a plain pass takes {plain[0] * 1e3:.0f} ms and {plain[1] / 1e9:.1f} GB")
-        for scheme in ("mxfp4", "nvfp4", "e4m3", "e2m1/16/e5m3/rotate=32"):
-            narrowing = lp.Narrowing(weights=scheme, activations=scheme, cache=scheme)
-            print(
-                f"  {scheme}: time and memory", (measured(narrowed_pass, tokens, narrowing) / plain).round(2)
-            )
-        whole = measured(whole_call, tokens, narrowing, repeats=3) / plain / [2, 1]
-        print("  model_cost with the last, for each window:", whole.round(2))
+        for scheme, found in zip(schemes, others, strict=True):
+            print(f"  {scheme}: time and memory", (found / plain).round(2))
+        # A ranking keeps every layer's activations for its backward pass.
+        for rank in (False, True)[: 1 + (length <= 2048)]:
+            (whole,) = _in_turns([functools.partial(whole_call, rank)], tokens, 2) / plain / [windows, 1]
+            print(f"  model_cost in nvfp4 with {rank=}, for each window:", whole.round(2))
+
+
+def _in_turns(works, tokens, rounds):
+    """Each work's median seconds and peak bytes, without the first round, which compiles."""
+    found = []
+    for work in works * rounds:
+        torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        with torch.no_grad():
+            work(tokens)
+        torch.cuda.synchronize()
+        found.append([time.perf_counter() - start, torch.cuda.max_memory_allocated()])
+    return np.median(np.reshape(found, (rounds, len(works), 2))[1:], 0)
 
 
 if __name__ == "__main__":

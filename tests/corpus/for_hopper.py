@@ -1,5 +1,6 @@
 """Compiles the narrowing kernels for Hopper, with no GPU: `python -m tests.corpus.for_hopper [SCHEME ...]`."""
 
+import functools
 import sys
 from types import SimpleNamespace
 
@@ -18,10 +19,15 @@ HOPPER = SimpleNamespace(
     get_current_stream=lambda _: 0,
 )
 
+
+def compile_only(run, *given, **options):
+    run(*given, **options | {"warmup": True})
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(HOPPER)
     for kernel in (kernels.narrow, kernels.draw_words):
-        kernel.run = lambda *given, run=kernel.run, **options: run(*given, **options | {"warmup": True})
+        kernel.run = functools.partial(compile_only, kernel.run)
     x = torch.zeros(256, 2048, dtype=torch.bfloat16)
     for scheme in (chosen := sys.argv[1:] or SCHEMES):
         narrowed_on_gpu(x, lp.Scheme(scheme), 0, True, x.dtype)

@@ -1,7 +1,6 @@
 """Schemes that between them use every field, and tensors on which a slip shows.
 
-`python -m tests.corpus.schemes DEVICE [--small]` holds the Triton kernels to the CPU's bits. The device `cpu` needs
-TRITON_INTERPRET=1.
+`TRITON_INTERPRET=1 python -m tests.corpus.schemes` holds the Triton kernels to the CPU's bits.
 """
 
 import sys
@@ -118,11 +117,6 @@ def differing_on(device, scheme, shapes, dtype="float32"):
 
 
 if __name__ == "__main__":
-    device, is_small = sys.argv[1], "--small" in sys.argv
-    shapes = [(2, 5, 40), (18, 36)] if is_small else [(2, 19, 72), (21, 300)]
-    wrong = {x: n for x in SCHEMES if (n := differing_on(device, x, shapes))}
-    if device != "cpu":
-        # Triton's interpreter truncates to bf16.
-        wrong |= {x: n for x in SCHEMES if (n := differing_on(device, x, [(256, 2048)], "bfloat16"))}
+    wrong = {x: n for x in SCHEMES if (n := differing_on("cpu", x, [(2, 5, 40), (18, 36)]))}
     print(wrong or f"{len(SCHEMES)} schemes have the CPU's bits")
     sys.exit(bool(wrong))

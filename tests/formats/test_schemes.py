@@ -12,7 +12,7 @@ import lpemu as lp
 from lpemu.formats.scheme_text import get_scheme
 from lpemu.kinds.attention.schemes import WORDS
 from reference import schemes
-from tests.corpus.schemes import PUBLISHED, SCHEMES, awkward
+from tests.corpus.schemes import PUBLISHED, SCHEMES, awkward, differing_on
 
 X = (np.random.default_rng(0).normal(size=(2, 3, 5, 20)) + 0.5).astype(np.float32)
 
@@ -83,13 +83,20 @@ def test_fp8_under_float32_scales_has_torchaos_bits(torch, block, extents):
 def test_the_triton_kernels_have_the_cpus_bits(require):
     require(importlib.util.find_spec("triton"), "triton is not installed")
     run = subprocess.run(
-        [sys.executable, "-m", "tests.corpus.schemes", "cpu", "--small"],
+        [sys.executable, "-m", "tests.corpus.schemes"],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_a_compiled_kernel_is_used_again_on_other_values(require):
+    require(importlib.util.find_spec("triton"), "triton is not installed")
+    with lp.amdgpu.triton("gfx942") as launches:
+        assert not differing_on("cpu", "nvfp4/stochastic/seed=3", [(2, 5, 40), (18, 36)] * 2)
+    assert len(launches) == 8
 
 
 def test_the_triton_kernels_compile_for_hopper(require, tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib.util
+import inspect
 import json
 import math
 import os
@@ -261,6 +262,20 @@ def state_of(model):
     ]
     weights = [(x.detach().numpy().tobytes(), x.grad, x.requires_grad) for x in model.parameters()]
     return modules, weights, model.config.to_dict(), torch._C._len_torch_function_stack()
+
+
+def test_a_modules_own_forward_keeps_its_signature_and_its_place():
+    model, signatures = copy.deepcopy(tiny("llama")), set()
+    layer = model.model.layers[1].mlp.up_proj
+
+    def forward(x, name=None):
+        signatures.add(str(inspect.signature(layer.forward)))
+        return x @ layer.weight.T
+
+    layer.forward, narrowing = forward, Narrowing(weights="int8")
+    found, wanted = (lp.model_cost(x, TEXTS[0], narrowing).kl.value for x in (model, tiny("llama")))
+    assert found == approx(wanted, rel=1e-3)
+    assert layer.forward is forward and signatures == {"(x, name=None)"}
 
 
 def test_the_model_is_left_as_it_was_even_after_an_interruption():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,31 +18,33 @@ from lpemu.models.tally import Tally
 from lpemu.models.tensors import for_torch, like
 
 
-def narrowed_attention(call: Call, out: Any, narrowing: Narrowing, tally: Tally) -> Any:
-    """What takes the place of the model's `out`."""
+def narrowed_attention(call: Call, own: Callable[[], Any], narrowing: Narrowing, tally: Tally) -> Any:
+    """What takes the place of the model's own output, in its shape and type."""
     tally.count((x, getattr(call, name)) for name, x in narrowing.qkv.items())
     recipe: Any = narrowing.recipe
     if recipe is not None:
-        real = call.problem()
+        real, out = call.problem(), own()
         made = narrowed_problem(real, for_torch(narrowing.qkv, out.device), recipe, next(tally.draws))
         wide = kernel_format(narrowing.qkv.values(), real.codes[0].dtype == np.float16)
         result = emulate(dataclasses.replace(made.problem, out_format=wide), recipe)
         tally.emulated(result.evidence, (*made.widened, *result.widened))
-        return like(out, result.out).reshape(out.shape)
-    dtype = out.dtype if call.is_fused else torch.float32
+        return like(out, result.out).reshape(out.shape).to(out.dtype)
+    dtype = call.q.dtype if call.is_fused else torch.float32
     values = {
         name: narrowed(getattr(call, name), x, next(tally.draws), undo_rotation=name == "v", dtype=dtype)
         for name, x in narrowing.applied_to_qkv.items()
     }
     # A rotation may lengthen Q and K.
-    call = call._replace(scale=1 / math.sqrt(call.q.shape[-1]) if call.scale is None else call.scale)
+    if call.scale is None:
+        call = call._replace(scale=1 / math.sqrt(call.q.shape[-1]))
     if call.is_fused:
-        return _fused(call._replace(**values)).reshape(out.shape)
+        return _fused(call._replace(**values)).reshape(call.out_shape)
+    out = own()
     narrow = _attend(call._replace(**values)).reshape(out.shape)
     if out.element_size() < 4:
         # A 16-bit model keeps its own rounding errors, so that a format which changes no value costs nothing.
         narrow = out + (narrow - _attend(call).reshape(out.shape))
-    return narrow
+    return narrow.to(out.dtype)
 
 
 def _fused(call: Call) -> Any:

@@ -26,10 +26,10 @@ def narrowed_linear(product: Product, narrowing: Narrowing, tally: Tally) -> Any
 
     def each(inputs: Any, weights: Any) -> list[Any]:
         pairs = zip(inputs, weights, strict=True)
-        return [multiply(rows, matrix.mT, bias, narrowing, tally) for rows, matrix in pairs if len(rows)]
+        return [multiply(rows, matrix, bias, narrowing, tally) for rows, matrix in pairs if len(rows)]
 
     if weight.ndim == 2:
-        out = multiply(x.reshape(-1, x.shape[-1]), weight.mT, bias, narrowing, tally).view(*x.shape[:-1], -1)
+        out = multiply(x.reshape(-1, x.shape[-1]), weight, bias, narrowing, tally).view(*x.shape[:-1], -1)
     elif ends is None:
         batch = torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2])
         out = torch.stack(each(*(t.expand(*batch, -1, -1).flatten(0, -3) for t in (x, weight))))
@@ -38,7 +38,7 @@ def narrowed_linear(product: Product, narrowing: Narrowing, tally: Tally) -> Any
         edges = [0, *ends.tolist()]
         outs = each([x[start:end] for start, end in itertools.pairwise(edges)], weight)
         # Rows past the last expert's belong to none.
-        out = torch.cat([*outs, x.new_zeros(len(x) - edges[-1], weight.shape[-1])])
+        out = torch.cat([*outs, x.new_zeros(len(x) - edges[-1], weight.shape[-2])])
     return out.mT.contiguous() if is_transposed else out
 
 

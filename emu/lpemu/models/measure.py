@@ -17,6 +17,7 @@ from lpemu.formats.devices import Device, pieces
 from lpemu.formats.narrowing import mean_of_bits
 from lpemu.models.gradients import gradient_of, gradient_sums
 from lpemu.models.narrowing import Narrowing, matches
+from lpemu.models.parts import Parts
 from lpemu.models.record import GradientSums, ModelCost, Sums
 from lpemu.models.run import Run
 from lpemu.models.tally import Tally
@@ -57,21 +58,21 @@ def measure(
         if (step := int((number + part) * _STEPS_PER_PASS)) > done:
             progress.advance(_TASK, done := step, total)
 
-    reports = (functools.partial(report, number) for number in itertools.count())
+    parts, reports = Parts(model), (functools.partial(report, number) for number in itertools.count())
     passes: dict[str, list[_Pass]] = {label: [] for label in narrowings}
     with _evaluating(model), torch.inference_mode(False), torch.no_grad():
         _check_causal(model, windows[0])
         for first, window in zip(itertools.count(0, _MOST_PASSES), windows):
             tokens = torch.from_numpy(window.tokens).to(model.device)
-            reference = Run(model, Narrowing(), next(reports)).logits(tokens)
-            exact = gradient_of(model, Run(model, Narrowing(), next(reports)), tokens) if gradients else ()
+            reference = Run(parts, Narrowing(), next(reports)).logits(tokens)
+            exact = gradient_of(model, Run(parts, Narrowing(), next(reports)), tokens) if gradients else ()
             for label, narrowing in narrowings.items():
-                run = Run(model, narrowing, next(reports), first, rank)
+                run = Run(parts, narrowing, next(reports), first, rank)
                 found = _compared(run, tokens, reference, rank)
                 if not run.has_narrowed and (narrowing.narrows_attention or narrowing.narrows_linear):
                     raise ValueError(f"{narrowing!r} leaves no layer to narrow; loosen only, skip or head")
                 if gradients:
-                    runs = [Run(model, narrowing, next(reports), first + 1 + n) for n in range(draws[label])]
+                    runs = [Run(parts, narrowing, next(reports), first + 1 + n) for n in range(draws[label])]
                     sums = gradient_sums(exact, [gradient_of(model, x, tokens) for x in runs])
                     found = found._replace(tally=runs[0].tally, gradients=sums)
                 passes[label].append(found)

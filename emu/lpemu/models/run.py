@@ -1,11 +1,11 @@
 """One pass of a model, in which each narrowed layer's output takes the place of the model's own.
 
-Nothing in the model is replaced: a torch function mode sees its operations, and hooks tell which module is running.
+A torch function mode sees the model's operations, and a wrapper on each module tells which is running.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from lpemu.kinds.attention.torch_recorder import Recorder, operation_name
 from lpemu.models.attention import narrowed_attention
 from lpemu.models.linear import narrowed_linear
 from lpemu.models.narrowing import Narrowing
+from lpemu.models.parts import Parts
 from lpemu.models.tally import Tally
 from lpemu.models.weights import Weights, is_within
 
@@ -35,7 +36,7 @@ class LayerError:
 class Run(Recorder):
     def __init__(
         self,
-        model: Any,
+        parts: Parts,
         narrowing: Narrowing,
         report: Callable[[float], None],
         number: int = 0,
@@ -46,20 +47,20 @@ class Run(Recorder):
         self.traces: dict[str, LayerError] = {}
         self.left: dict[str, None] = {}
         self.tally, self.has_narrowed = Tally(number), False
-        self._model, self._narrowing, self._report, self._rank = model, narrowing, report, rank
-        self._weights = Weights(model)
-        self._head = ""
-        # The names of the modules that are running, and the number of attentions that came before each.
-        self._running = [("", 0)]
+        self._parts, self._narrowing, self._report, self._rank = parts, narrowing, report, rank
+        self._weights = Weights(parts)
+        # The names of the modules that are running, the innermost last.
+        self._running = [""]
         self._attentions = 0
 
     def logits(self, tokens: Any) -> Any:
         """[tokens, vocabulary]"""
         is_narrowed = self._narrowing.narrows_attention or self._narrowing.narrows_linear
-        with self._hooks(), self if is_narrowed else contextlib.nullcontext():
-            logits = self._model(input_ids=tokens[None], use_cache=False).logits[0]
+        model = self._parts.model
+        with self._parts.calling(self._module), self if is_narrowed else contextlib.nullcontext():
+            logits = model(input_ids=tokens[None], use_cache=False).logits[0]
         if self._narrowing.narrows_attention and not self._attentions:
-            raise ValueError(f"{type(self._model).__name__} ran no attention; {WHAT_IS_FOLLOWED}")
+            raise ValueError(f"{type(model).__name__} ran no attention; {WHAT_IS_FOLLOWED}")
         for layer, operation in self._weights.unfollowed().items():
             if self._covers(layer):
                 raise ValueError(
@@ -69,40 +70,24 @@ class Run(Recorder):
         self.left |= self._weights.not_linear
         return logits
 
-    @contextlib.contextmanager
-    def _hooks(self) -> Iterator[None]:
-        modules, head = list(self._model.named_modules()), self._model.get_output_embeddings()
-        handles = []
-        try:
-            for number, (name, module) in enumerate(modules):
-                self._head = name if module is head else self._head
-                enter = functools.partial(self._enter, name, number / len(modules))
-                handles += [
-                    module.register_forward_pre_hook(enter),
-                    module.register_forward_hook(self._leave),
-                ]
-            yield
-        finally:
-            for handle in handles:
-                handle.remove()
-
-    def _enter(self, name: str, part_done: float, *_: Any) -> None:
-        self._running.append((name, self._attentions))
+    def _module(self, name: str, part_done: float, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._running.append(name)
         self._report(part_done)
         if self._narrowing.narrows_linear:
             self._weights.enter(name)
-
-    def _leave(self, module: Any, *_: Any) -> None:
-        if type(module).__name__.endswith("Attention") and self._running[-1][1] == self._attentions:
-            self._refuse_attention(f"it is a {type(module).__name__} in which none was recognised")
+        before, out = self._attentions, forward(*args, **kwargs)
+        kind = type(self._parts.modules[name]).__name__
+        if before == self._attentions and kind.endswith("Attention"):
+            self._refuse_attention(f"it is a {kind} in which none was recognised")
         self._running.pop()
+        return out
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not (self._narrowing.narrows_linear and (weights := self._weights.among(args, kwargs))):
+        values = (*args, *kwargs.values()) if kwargs else args
+        if not (self._narrowing.narrows_linear and (weights := self._weights.among(values))):
             return super().__torch_function__(function, types, args, kwargs)
         own = functools.partial(super().__torch_function__, function, types, args, kwargs)
-        shown = self._running[-1][0], operation_name(function), args, kwargs, weights
+        shown = self._running[-1], operation_name(function), args, kwargs or {}, weights
         if (product := self._weights.product_in(*shown)) is None:
             self._weights.follow(*shown, result := own())
             return result
@@ -112,29 +97,33 @@ class Run(Recorder):
         # The model's own product is needed only to find the layer's error.
         return (
             self._replace(product.layer, own(), compute)
-            if self._rank
+            if self._rank and torch.is_grad_enabled()
             else self._narrowed(product.layer, compute)
         )
 
-    def _attention(self, call: Call, out: Any) -> Any:
+    def _attention(self, call: Call, own: Callable[[], Any]) -> Any:
         self._attentions += 1
-        layer = self._running[-1][0]
-        if not (self._narrowing.narrows_attention and self._covers(layer)):
-            return out
-        return self._replace(layer, out, lambda: narrowed_attention(call, out, self._narrowing, self.tally))
+        if not (self._narrowing.narrows_attention and self._covers(layer := self._running[-1])):
+            return own()
+        if not torch.is_grad_enabled():
+            return self._narrowed(layer, lambda: narrowed_attention(call, own, self._narrowing, self.tally))
+        out = own()
+        return self._replace(
+            layer, out, lambda: narrowed_attention(call, lambda: out, self._narrowing, self.tally)
+        )
 
     def _lose(self, operation: str) -> None:
         self._refuse_attention(f"its scores pass through {operation}")
 
     def _refuse_attention(self, reason: str) -> None:
         self._attentions += 1
-        if self._narrowing.narrows_attention and self._covers(layer := self._running[-1][0]):
+        if self._narrowing.narrows_attention and self._covers(layer := self._running[-1]):
             raise ValueError(
                 f"the attention of {layer} cannot be narrowed: {reason}; {WHAT_IS_FOLLOWED}. {_remedy(layer)}"
             )
 
     def _covers(self, layer: str) -> bool:
-        is_head = is_within(layer, self._head)
+        is_head = is_within(layer, self._parts.head)
         is_covered = self._narrowing.covers(layer) and (self._narrowing.head or not is_head)
         if not is_covered:
             self.left[layer] = None
@@ -151,8 +140,6 @@ class Run(Recorder):
 
     def _replace(self, layer: str, out: Any, compute: Callable[[], Any]) -> Any:
         """The narrowed output, with the gradient of the model's own."""
-        if not torch.is_grad_enabled():
-            return self._narrowed(layer, compute).to(out.dtype)
         with torch.no_grad():
             error = self._narrowed(layer, compute).float() - out
         if not self._rank:

@@ -1,12 +1,9 @@
 """Follows a model's matrices of weights to the products that use them, whatever kind of module holds them."""
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils.weak import WeakIdKeyDictionary
-
-from lpemu.kinds.attention.torch_recorder import flattened, tensors_among
+from lpemu.kinds.attention.torch_recorder import ById, tensors_among
+from lpemu.models.parts import Parts
 
 # A matrix that meets the activations in one of these is a table, a bias or a gain, and no linear layer.
 _NO_PRODUCTS = {
@@ -21,7 +18,7 @@ def is_within(layer: str, module: str) -> bool:
 
 
 class Product(NamedTuple):
-    """x[..., K] @ weight[..., K, N] + bias. If `is_transposed`, the model computes the transpose of that."""
+    """x[..., K] @ weight[..., N, K]ᵀ + bias. If `is_transposed`, the model computes the transpose of that."""
 
     layer: str
     x: Any
@@ -33,16 +30,9 @@ class Product(NamedTuple):
 
 
 class Weights:
-    def __init__(self, model: Any) -> None:
-        # Tied weights have several names. What is computed from weights alone has theirs.
-        self._names = WeakIdKeyDictionary()
-        self._owned: dict[str, list[str]] = defaultdict(list)
-        for name, matrix in model.named_parameters(remove_duplicate=False):
-            is_matrix = matrix.ndim == 2 or sum(extent > 1 for extent in matrix.shape) > 1
-            if is_matrix and not name.endswith("bias"):
-                self._names.setdefault(matrix, []).append(name.removesuffix(".weight"))
-                self._owned[name.rpartition(".")[0]].append(name.removesuffix(".weight"))
-        self._ids = set(map(id, self._names))
+    def __init__(self, parts: Parts) -> None:
+        # What is computed from weights alone has their names.
+        self._names, self._owned = ById(parts.layers), parts.owned
         self._last_use: dict[str, str] = {}
         self._understood: set[str] = set()
         self.not_linear: dict[str, None] = {}
@@ -55,13 +45,15 @@ class Weights:
         """The layers whose weights were used, but reached nothing known; and the last operation on each."""
         return {layer: use for layer, use in self._last_use.items() if layer not in self._understood}
 
-    def among(self, args: Any, kwargs: Any) -> list[Any]:
-        """The weights among an operation's arguments."""
-        values = flattened((*args, *kwargs.values()) if kwargs else args)
-        # Most operations have none, and a look at the ids is far quicker than one at the weak references.
-        if self._ids.isdisjoint(map(id, values)):
-            return []
-        return [x for x in values if id(x) in self._ids and isinstance(x, torch.Tensor) and x in self._names]
+    def among(self, values: Any) -> list[Any]:
+        """The weights among an operation's arguments. It runs for every operation of a model."""
+        found = []
+        for x in values:
+            if id(x) in self._names:
+                found.append(x)
+            elif type(x) in (list, tuple):
+                found += self.among(x)
+        return found
 
     def product_in(
         self, module: str, operation: str, args: Any, kwargs: Any, weights: list[Any]
@@ -84,17 +76,16 @@ class Weights:
         self._last_use |= dict.fromkeys(layers, operation)
         if operation != "embedding" and (
             (operation in ("to", "type_as") and args[0] is weights[0])
-            or all(x in self._names or not x.is_floating_point() or x.ndim == 0 for x in tensors)
+            or all(id(x) in self._names or not x.is_floating_point() or x.ndim == 0 for x in tensors)
         ):
             for x in results:
-                self._names[x] = self._names[weights[0]]
-                self._ids.add(id(x))
+                self._names.note(x, self._names[id(weights[0])])
         elif operation in _NO_PRODUCTS:
             self._understood.update(layers)
             self.not_linear |= dict.fromkeys(layers if operation != "embedding" else ())
 
     def _layer(self, weight: Any, module: str) -> str:
-        names: list[str] = self._names[weight]
+        names = self._names[id(weight)]
         return (
             names[0]
             if len(names) == 1
@@ -104,20 +95,20 @@ class Weights:
     def _product(self, layer: str, operation: str, tensors: list[Any], kwargs: Any) -> Product | None:
         if operation == "addmm" and not kwargs and tensors[0].ndim == 1:
             operation, tensors = "linear", [tensors[1], tensors[2].mT, tensors[0]]
-        elif len(tensors) < 2 or tensors[1] not in self._names:
+        elif len(tensors) < 2 or id(tensors[1]) not in self._names:
             is_product = (
                 len(tensors) == 2
                 and operation in ("matmul", "mm", "bmm")
                 and min(x.ndim for x in tensors) > 1
             )
-            return Product(layer, tensors[1].mT, tensors[0].mT, is_transposed=True) if is_product else None
+            return Product(layer, tensors[1].mT, tensors[0], is_transposed=True) if is_product else None
         x, weight, *rest = tensors
         if weight.ndim < 2 or not weight.is_floating_point() or weight.element_size() < 2:
             return None
         if operation == "linear":
-            return Product(layer, x, weight.mT, *rest)
+            return Product(layer, x, weight, *rest)
         if operation in ("matmul", "mm", "bmm") and not rest:
-            return Product(layer, x, weight)
+            return Product(layer, x, weight.mT)
         if operation in _GROUPED and len(rest) == 1 and (x.ndim, weight.ndim) == (2, 3):
-            return Product(layer, x, weight, ends=rest[0])
+            return Product(layer, x, weight.mT, ends=rest[0])
         return None

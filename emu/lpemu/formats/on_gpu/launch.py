@@ -57,17 +57,39 @@ def _launch(
 ) -> None:
     if x.ndim != 2:
         x = x.reshape(-1, *(1, *x.shape)[-2:])
-    *_, rows, columns = x.shape
-    count = math.prod(shape[:-2]) * -(-rows // program.rows) * -(-shape[-1] // program.columns)
-    scheme = program.scheme
-    signs = _signs(scheme.rotate, scheme.signs, x.device) if scheme.rotate else None
-    warps = min(program.rows * program.columns // _VALUES_PER_WARP, _MOST_WARPS) or 1
-    tensors, strides = (x, out, extremes, peak, signs, words), (0, *x.stride())[-3:]
+    launcher = _launcher(program, shape, x.shape, x.stride(), x.device, x.dtype, out.dtype, x.data_ptr() % 16)
     # Triton launches on the current device, and a model may lie on several.
     with torch.cuda.device_of(x):
-        narrow[(count,)](
-            *tensors, rows, columns, shape[-1], *strides, program, num_warps=warps, enable_fp_fusion=False
+        launcher(x, out, extremes, peak, words)
+
+
+class _Launcher:
+    """Keeps the compiled kernel, as Triton takes longer to find it than the GPU takes to run it."""
+
+    def __init__(self, program: Program, shape: Any, given: Any, strides: Any, device: Any, *_: Any) -> None:
+        """The further arguments are all else that Triton compiles for: the types, and the alignment."""
+        (rows, columns), scheme = given[-2:], program.scheme
+        count = math.prod(shape[:-2]) * -(-rows // program.rows) * -(-shape[-1] // program.columns)
+        signs = (
+            torch.tensor(sign_vector(scheme.rotate, scheme.signs), device=device) if scheme.rotate else None
         )
+        self._grid, self._rest = (
+            (count, 1, 1),
+            (signs, rows, columns, shape[-1], *(0, *strides)[-3:], program),
+        )
+        self._warps = min(program.rows * program.columns // _VALUES_PER_WARP, _MOST_WARPS) or 1
+        self._compiled: Any = None
+
+    def __call__(self, *tensors: Any) -> None:
+        if self._compiled is not None:
+            self._compiled[self._grid](*tensors, *self._rest)
+        else:
+            self._compiled = narrow[self._grid](
+                *tensors, *self._rest, num_warps=self._warps, enable_fp_fusion=False
+            )
+
+
+_launcher = functools.lru_cache(maxsize=1024)(_Launcher)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -132,11 +154,6 @@ def _extremes(x: Any, scheme: Scheme) -> Any:
         if extent > 1:
             found = found.repeat_interleave(extent, axis).narrow(axis, 0, size)
     return found.contiguous()
-
-
-@functools.lru_cache(maxsize=64)
-def _signs(size: int, signs: Any, device: Any) -> Any:
-    return torch.tensor(sign_vector(size, signs), device=device)
 
 
 def _words(shape: tuple[int, ...], seed: int | None, device: Any) -> Any:

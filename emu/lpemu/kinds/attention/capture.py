@@ -28,9 +28,9 @@ def capture(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Att
     problems: list[Attention] = []
     lost: list[str] = []
 
-    def keep(call: Call, out: Any) -> Any:
+    def keep(call: Call, own: Callable[[], Any]) -> Any:
         problems.append(call.problem())
-        return out
+        return own()
 
     with torch.no_grad(), Recorder(keep, lost.append):
         model(*args, **kwargs)

@@ -22,6 +22,8 @@ class Call(NamedTuple):
     bias: Any
     is_causal: bool
     scale: float | None
+    # With the model's own axes.
+    out_shape: tuple[int, ...]
     softcap: float | None = None
     # [heads]
     sink: Any = None
@@ -54,8 +56,10 @@ def sdpa_call(
     batch = batches.pop() if len(batches) == 1 else torch.broadcast_shapes(*batches)
 
     def four_axes(tensor: Any) -> Any:
-        matrices = (1, 1, 1, *tensor.shape)[-3:]
-        return tensor.detach().expand(*batch, *matrices).reshape(-1, *matrices)
+        tensor, matrices = tensor.detach(), (1, 1, 1, *tensor.shape)[-3:]
+        if len(batch) == 1 and tensor.shape[:-3] == batch:
+            return tensor
+        return tensor.expand(*batch, *matrices).reshape(-1, *matrices)
 
     bias = None
     if attn_mask is not None:
@@ -63,7 +67,8 @@ def sdpa_call(
             torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask.float()
         )
         bias = four_axes(terms.masked_fill(terms <= HIDDEN, -torch.inf))
-    return Call(four_axes(query), four_axes(key), four_axes(value), bias, is_causal, scale, is_fused=True)
+    q, k, v = map(four_axes, (query, key, value))
+    return Call(q, k, v, bias, is_causal, scale, (*batch, *query.shape[-3:-1], v.shape[-1]), is_fused=True)
 
 
 def _causal_window(bias: Any, queries: int, keys: int) -> Mask | None:

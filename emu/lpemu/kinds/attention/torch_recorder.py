@@ -1,20 +1,33 @@
 """Watches the operations of a torch model, and recognises attention among them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lpemu.kinds.attention.torch_call import HIDDEN, Call, sdpa_call
 
 _PRODUCTS = {"matmul", "bmm"}
 # The operations that are an attention, or can give its logits.
 _STARTS = {*_PRODUCTS, "baddbmm", "einsum", "multi_head_attention_forward", "scaled_dot_product_attention"}
-_LISTS = list, tuple
 _KEEP_VALUES = {"to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone", "dropout"}
 _BINARY = {"sub", "mul", "div", "max", "maximum"}
+T = TypeVar("T")
+
+
+class ById(dict[int, T]):
+    """Notes on tensors, for as long as they live. Every operation of a model looks, so it is a plain dict."""
+
+    def __init__(self, *lasting: dict[int, T]) -> None:
+        super().__init__(*lasting)
+        self._references: dict[int, Any] = {}
+
+    def note(self, tensor: Any, value: T) -> None:
+        self[key := id(tensor)] = value
+        self._references[key] = weakref.ref(tensor, lambda _: self.pop(key, None))
 
 
 class _Logits(NamedTuple):
@@ -36,15 +49,15 @@ class _Logits(NamedTuple):
 
 
 class Recorder(TorchFunctionMode):  # type: ignore[misc]
-    """`found` gets each attention and its output, and gives the output to go on with.
+    """`found` gets each attention and a function for the model's own output, and gives the output to go on with.
 
     `lost` gets the name of the operation at which an attention could not be followed.
     """
 
-    def __init__(self, found: Callable[[Call, Any], Any], lost: Callable[[str], None]) -> None:
+    def __init__(self, found: Callable[[Call, Callable[[], Any]], Any], lost: Callable[[str], None]) -> None:
         super().__init__()
         self._found, self._lost = found, lost
-        self._origins = WeakIdKeyDictionary()
+        self._origins = ById[_Logits]()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation_name(function), kwargs or {}
@@ -54,48 +67,48 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
             # A mode is switched off inside the functions that it handles.
             with self:
                 return torch.overrides.redispatch_function(function, types, args, kwargs)
-        result = function(*args, **kwargs)
         if name == "scaled_dot_product_attention":
-            return self._found(sdpa_call(*args, **kwargs), result)
+            return self._found(sdpa_call(*args, **kwargs), lambda: function(*args, **kwargs))
+        result = function(*args, **kwargs)
         changed = args[0] if name == "setitem" else result
         if not isinstance(changed, torch.Tensor):
             return result
         tensors = tensors_among(*args, *kwargs.values())
-        source = next((x for x in tensors if self._origins.get(x)), None)
-        origin: _Logits | None = None if source is None else self._origins[source]
+        source = next((x for x in tensors if id(x) in self._origins), None)
+        origin = self._origins.get(id(source))
         if origin and origin.is_softmax and name in (*_PRODUCTS, "einsum"):
             if not (origin.lost_at or origin.has_sink_column or source is not args[0] or tensors[1].ndim < 2):
-                return self._found(_written_out(origin, source, tensors[1]), result)
+                return self._found(_written_out(origin, source, tensors[1], result), lambda: result)
             self._lost(origin.lost_at or name)
             return result
         if origin and name == "logsumexp" and not origin.lost_at:
             # What the model makes of it would not follow a change of Q or K.
-            self._origins[source] = origin._replace(lost_at=name)
+            self._origins.note(source, origin._replace(lost_at=name))
         with torch.no_grad():
             origin = _product(name, tensors, kwargs) or (
                 origin and _followed(origin, source, changed, name, function, args, kwargs)
             )
         if origin:
-            self._origins[changed] = origin
+            self._origins.note(changed, origin)
         else:
-            self._origins.pop(changed, None)
+            self._origins.pop(id(changed), None)
         return result
 
 
+@functools.lru_cache(maxsize=1024)
 def operation_name(function: Any) -> str:
     return str(getattr(function, "__name__", "")).strip("_")
 
 
 def tensors_among(*values: Any) -> list[Any]:
-    return [x for x in flattened(values) if isinstance(x, torch.Tensor)]
-
-
-def flattened(values: Sequence[Any]) -> Sequence[Any]:
-    """With the items of lists and tuples in their place. It runs for every operation of a model."""
+    """Also those within lists and tuples."""
+    found = []
     for value in values:
-        if isinstance(value, _LISTS):
-            return [x for item in values for x in (item if isinstance(item, _LISTS) else [item])]
-    return values
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_among(*value)
+    return found
 
 
 def _product(name: str, tensors: list[Any], kwargs: Any) -> _Logits | None:
@@ -108,7 +121,7 @@ def _product(name: str, tensors: list[Any], kwargs: Any) -> _Logits | None:
     return _Logits(None, None, lost_at=name) if name == "einsum" else None
 
 
-def _written_out(origin: _Logits, weights: Any, v: Any) -> Call:
+def _written_out(origin: _Logits, weights: Any, v: Any, out: Any) -> Call:
     batch = torch.broadcast_shapes(origin.q.shape[:-2], origin.k.shape[:-2])
     q, k = (x.expand(*batch, -1, -1).reshape(*weights.shape[:-2], *x.shape[-2:]) for x in origin[:2])
     call = sdpa_call(q, k, v.expand(*torch.broadcast_shapes(q.shape[:-2], v.shape[:-2]), -1, -1), origin.bias)
@@ -122,7 +135,13 @@ def _written_out(origin: _Logits, weights: Any, v: Any) -> Call:
     )
     k, v = call.k[:, ::group], call.v[:, ::group]
     return call._replace(
-        k=k, v=v, scale=origin.scale, softcap=origin.softcap, sink=origin.sink, is_fused=False
+        k=k,
+        v=v,
+        scale=origin.scale,
+        softcap=origin.softcap,
+        sink=origin.sink,
+        is_fused=False,
+        out_shape=out.shape,
     )
 
 
