@@ -264,6 +264,14 @@ def state_of(model):
     return modules, weights, model.config.to_dict(), torch._C._len_torch_function_stack()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_ranking_changes_no_prediction_even_where_the_model_overwrites_an_output(dtype):
+    model, narrowing = copy.deepcopy(tiny("llama")).to(dtype), Narrowing(weights="mxfp6", cache="mxfp8")
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda _, inputs, out: out.mul_(2))
+    ranked, plain = (lp.model_cost(model, TEXTS, narrowing, rank=rank) for rank in (True, False))
+    assert ranked.kl == plain.kl and len(ranked.layers) == 4 * 8
+
+
 def test_a_modules_own_forward_keeps_its_signature_and_its_place():
     model, signatures = copy.deepcopy(tiny("llama")), set()
     layer = model.model.layers[1].mlp.up_proj

@@ -137,15 +137,7 @@ def _compared(run: Run, tokens: Any, reference: Any, rank: bool) -> _Pass:
         sums += torch.stack([x.sum(dtype=torch.float64) for x in figures])
         if rank:
             slopes[:-1][rows] = (log_q.exp() - p).to(slopes.dtype)
-    parts = [0.0] * len(run.traces)
-    if rank and run.traces:
-        gates = [trace.gate for trace in run.traces.values()]
-        # KL is about quadratic in the layers' errors, so by Euler's theorem half these derivatives add up to it.
-        parts = [float(x) / 2 for x in torch.autograd.grad(logits, gates, slopes, materialize_grads=True)]
-    layers = {
-        name: (part, float(trace.error_energy), float(trace.energy))
-        for (name, trace), part in zip(run.traces.items(), parts, strict=True)
-    }
+    layers = run.errors.by_layer(logits, slopes)
     return _Pass(Sums(np.array(len(tokens) - 1), *sums.cpu().numpy()), layers, run.left, run.tally)
 
 

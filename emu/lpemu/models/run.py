@@ -6,7 +6,6 @@ A torch function mode sees the model's operations, and a wrapper on each module 
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,21 +15,12 @@ from lpemu.kinds.attention.capture import WHAT_IS_FOLLOWED
 from lpemu.kinds.attention.torch_call import Call
 from lpemu.kinds.attention.torch_recorder import Recorder, operation_name
 from lpemu.models.attention import narrowed_attention
+from lpemu.models.errors import LayerErrors
 from lpemu.models.linear import narrowed_linear
 from lpemu.models.narrowing import Narrowing
 from lpemu.models.parts import Parts
 from lpemu.models.tally import Tally
 from lpemu.models.weights import Weights, is_within
-
-
-@dataclass
-class LayerError:
-    """What narrowing did to one layer."""
-
-    # A factor of 1 on the layer's error. The KL divergence's derivative by it ranks the layers.
-    gate: Any
-    error_energy: Any = 0.0
-    energy: Any = 0.0
 
 
 class Run(Recorder):
@@ -42,9 +32,9 @@ class Run(Recorder):
         number: int = 0,
         rank: bool = False,
     ) -> None:
-        """`report` gets the part of the pass that is done. Only with `rank` are there traces."""
+        """`report` gets the part of the pass that is done."""
         super().__init__(self._attention, self._lose)
-        self.traces: dict[str, LayerError] = {}
+        self.errors = LayerErrors(rank)
         self.left: dict[str, None] = {}
         self.tally, self.has_narrowed = Tally(number), False
         self._parts, self._narrowing, self._report, self._rank = parts, narrowing, report, rank
@@ -93,24 +83,18 @@ class Run(Recorder):
             return result
         if not (product.x.numel() and product.weight.numel() and self._covers(product.layer)):
             return own()
-        compute = functools.partial(narrowed_linear, product, self._narrowing, self.tally)
+        compute = functools.partial(self._narrowed, product.layer, narrowed_linear, product)
         # The model's own product is needed only to find the layer's error.
-        return (
-            self._replace(product.layer, own(), compute)
-            if self._rank and torch.is_grad_enabled()
-            else self._narrowed(product.layer, compute)
-        )
+        return self.errors.replace(product.layer, own(), compute) if self._rank else compute()
 
     def _attention(self, call: Call, own: Callable[[], Any]) -> Any:
         self._attentions += 1
         if not (self._narrowing.narrows_attention and self._covers(layer := self._running[-1])):
             return own()
+        compute = functools.partial(self._narrowed, layer, narrowed_attention, call)
         if not torch.is_grad_enabled():
-            return self._narrowed(layer, lambda: narrowed_attention(call, own, self._narrowing, self.tally))
-        out = own()
-        return self._replace(
-            layer, out, lambda: narrowed_attention(call, lambda: out, self._narrowing, self.tally)
-        )
+            return compute(own)
+        return self.errors.replace(layer, out := own(), lambda: compute(lambda: out))
 
     def _lose(self, operation: str) -> None:
         self._refuse_attention(f"its scores pass through {operation}")
@@ -129,27 +113,14 @@ class Run(Recorder):
             self.left[layer] = None
         return is_covered
 
-    def _narrowed(self, layer: str, compute: Callable[[], Any]) -> Any:
+    def _narrowed(self, layer: str, compute: Callable[..., Any], *given: Any) -> Any:
         self.has_narrowed = True
         try:
-            return compute()
+            return compute(*given, self._narrowing, self.tally)
         except ValueError as refusal:
             if not is_refusal(refusal):
                 raise
             raise ValueError(f"in {layer}: {refusal}") from None
-
-    def _replace(self, layer: str, out: Any, compute: Callable[[], Any]) -> Any:
-        """The narrowed output, with the gradient of the model's own."""
-        with torch.no_grad():
-            error = self._narrowed(layer, compute).float() - out
-        if not self._rank:
-            return (out + error).to(out.dtype)
-        trace = self.traces.setdefault(
-            layer, LayerError(torch.ones((), device=out.device, requires_grad=True))
-        )
-        trace.error_energy += error.norm().double() ** 2
-        trace.energy += out.detach().float().norm().double() ** 2
-        return (out + trace.gate * error).to(out.dtype)
 
 
 def _remedy(layer: str) -> str:

@@ -55,7 +55,7 @@ def _along_last_axis(x: Any, scheme: Scheme, draw: int, undo_rotation: bool, dty
 def _launch(
     program: Program, shape: Any, x: Any, out: Any, extremes: Any = None, peak: Any = None, words: Any = None
 ) -> None:
-    if x.ndim != 2:
+    if x.ndim not in (2, 3):
         x = x.reshape(-1, *(1, *x.shape)[-2:])
     launcher = _launcher(program, shape, x.shape, x.stride(), x.device, x.dtype, out.dtype, x.data_ptr() % 16)
     # Triton launches on the current device, and a model may lie on several.
