@@ -107,7 +107,7 @@ def imitation() -> None:
         print(f"{layer}: KL {ours:.7f}, and {theirs:.7f} in torch, {abs(ours / theirs - 1):.1e} apart")
 
 
-def device(layers: int = 32, lengths: tuple[int, ...] = (512, 2048, 8192)) -> None:
+def device(layers: int = 32, lengths: tuple[int, ...] = (512, 1024, 2048, 8192)) -> None:
     """A narrowed pass beside a plain one, for random weights in the shape of Llama 3.1 8B."""
     sizes = {"vocab_size": 128256, "intermediate_size": 14336, "max_position_embeddings": 8192}
     config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=8, **sizes)

@@ -78,15 +78,15 @@ class _Launcher:
             (signs, rows, columns, shape[-1], *(0, *strides)[-3:], program),
         )
         self._warps = min(program.rows * program.columns // _VALUES_PER_WARP, _MOST_WARPS) or 1
-        self._compiled: Any = None
+        self._run: Any = None
 
     def __call__(self, *tensors: Any) -> None:
-        if self._compiled is not None:
-            self._compiled[self._grid](*tensors, *self._rest)
+        if self._run:
+            self._run(*tensors, *self._rest)
         else:
-            self._compiled = narrow[self._grid](
-                *tensors, *self._rest, num_warps=self._warps, enable_fp_fusion=False
-            )
+            kernel = narrow[self._grid](*tensors, *self._rest, num_warps=self._warps, enable_fp_fusion=False)
+            # Triton's interpreter compiles none.
+            self._run = kernel and kernel[self._grid]
 
 
 _launcher = functools.lru_cache(maxsize=1024)(_Launcher)
