@@ -42,6 +42,15 @@ def formats() -> None:
     )
 
 
+def types() -> None:
+    """What a 16-bit model's own rounding adds."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    narrowings = [lp.Narrowing(weights=x) for x in ("int8", "nvfp4")]
+    for dtype in (torch.float32, torch.bfloat16):
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)
+        print(lp.model_cost(model, TEXTS[:4], narrowings, tokenizer=tokenizer, max_tokens=128))
+
+
 def ranking() -> None:
     """Holds the ranking, which takes one backward pass, against a run for each layer."""
     ranked = lp.model_cost(SMOL, TEXTS, CACHE, max_tokens=128)
@@ -155,6 +164,6 @@ def _in_turns(works, tokens, rounds):
 
 
 if __name__ == "__main__":
-    usual = {part.__name__: part for part in (formats, ranking, coverage, rotation, imitation)}
+    usual = {part.__name__: part for part in (formats, types, ranking, coverage, rotation, imitation)}
     for name in sys.argv[1:] or usual:
         (usual | {"device": device})[name]()

@@ -392,6 +392,46 @@ def test_models_that_cannot_be_measured_are_refused():
         lp.model_cost(tiny_model("bert", is_decoder=False), TEXTS, Narrowing())
 
 
+def test_a_short_last_window_counts_for_its_tokens_in_the_gradients_figures():
+    tokens = torch.randint(2, 96, (4 * 128 + 2,), generator=torch.Generator().manual_seed(0))
+    narrowing = Narrowing(weights="mxfp4", activations="mxfp4", gradients="mxfp4")
+    whole, longer = (
+        lp.model_cost(tiny("llama"), x, narrowing, window=128, rank=False).gradients
+        for x in (tokens[:-2], tokens)
+    )
+    assert longer.error.value == approx(whole.error.value, rel=0.01)
+    assert longer.gain.value == approx(whole.gain.value, rel=0.01)
+
+
+def test_nan_is_refused_with_its_place():
+    spoiled = Narrowing(weights=lambda x: x * math.nan, only="model.layers.[23].mlp")
+    with pytest.raises(ValueError, match=r"with weights <lambda>.* that of model.layers.2.mlp.gate_proj$"):
+        lp.model_cost(tiny("llama"), TEXTS, spoiled)
+    with pytest.raises(ValueError, match="the gradient holds NaN"):
+        lp.model_cost(tiny("llama"), TEXTS, Narrowing(gradients=lambda x: e4m3(x, -1)))
+    model = copy.deepcopy(tiny("llama"))
+    model.model.layers[1].mlp.down_proj.weight.data[0, 0] = math.nan
+    with pytest.raises(ValueError, match=r"with nothing narrowed.* that of model.layers.1.mlp.down_proj$"):
+        lp.model_cost(model, TEXTS, Narrowing(weights="int8", only="model.layers.0"))
+
+
+def test_weights_that_are_not_loaded_are_refused():
+    model = copy.deepcopy(tiny("llama"))
+    model.model.layers[1].mlp.to("meta")
+    with pytest.raises(ValueError, match=r"model.layers.1.mlp.gate_proj.weight is offloaded"):
+        lp.model_cost(model, TEXTS, Narrowing(weights="int8"))
+
+
+def test_rows_of_one_text_each_and_autocast():
+    narrowing = Narrowing(cache="e4m3")
+    assert (
+        lp.model_cost(tiny("llama"), TEXTS.split(1), narrowing).kl
+        == lp.model_cost(tiny("llama"), TEXTS, narrowing).kl
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        assert lp.model_cost(tiny("llama"), TEXTS, narrowing).dtype == "bfloat16"
+
+
 def test_the_command(tmp_path, monkeypatch, capsys):
     import tokenizers
 
@@ -408,6 +448,16 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     expected = lp.model_cost(tiny("llama"), TEXTS, Narrowing(cache="mxfp4", weights="int8")).kl
     assert printed["kl"] == approx(expected._asdict(), rel=1e-3)
     assert (tmp_path / "cost.png").read_bytes().startswith(b"\x89PNG")
+
+    assert (
+        main(
+            ["cost", "./tiny", "0.txt", "--cache", "e4m3", "--dtype", "bfloat16", "--device", "cpu", "--json"]
+        )
+        == 0
+    )
+    assert json.loads(capsys.readouterr().out)["cache e4m3fn/tensor"]["dtype"] == "bfloat16"
+    assert main(["cost", "./tiny", "0.txt", "--cache", "e4m3", "--device", "gpu"]) == 2
+    assert "device 'gpu' cannot be used" in capsys.readouterr().err
 
     (tmp_path / "tiny/model.safetensors").rename("tiny/pytorch_model.bin")
     assert main(["cost", "./tiny", "0.txt", "--cache", "e4m3"]) == 2

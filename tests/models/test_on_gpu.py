@@ -37,6 +37,18 @@ def test_a_large_matrix_and_its_unaligned_views_too(scheme):
         assert scheme(x.cuda()[:, columns]).cpu().equal(scheme(x[:, columns]))
 
 
+def test_a_tensor_in_fp8():
+    x, scheme = torch.randn(64, 64).to(torch.float8_e4m3fn), lp.Scheme("nvfp4")
+    assert scheme(x.cuda()).cpu().equal(scheme(x))
+
+
+def test_a_model_with_inf_is_refused():
+    model = tiny_model("llama").cuda()
+    model.model.layers[1].mlp.up_proj.weight.data[0, 0] = math.inf
+    with pytest.raises(ValueError, match=r"that of model.layers.1.mlp.up_proj$"):
+        lp.model_cost(model, TEXTS, Narrowing(weights="mxfp4"))
+
+
 def test_values_past_the_reach_of_32_bits():
     x, scheme = torch.randn(2**19 + 8, 4096, dtype=torch.bfloat16, device="cuda"), lp.Scheme("mxfp4")
     assert scheme(x)[-16:].cpu().equal(scheme(x[-16:].cpu()))

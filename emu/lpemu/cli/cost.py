@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -47,6 +47,10 @@ def cost(
     rank: Annotated[
         bool | None, typer.Option(help="Find the layers that cost most. Default: unless comparing.")
     ] = None,
+    device: Annotated[str, typer.Option(help="Where the model runs, such as cuda.")] = "cpu",
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], typer.Option(help="The type in which it is loaded.")
+    ] = "float32",
     json: Json = False,
     plot: Plot = None,
 ) -> None:
@@ -69,7 +73,13 @@ def cost(
     contents = [_read(path) for path in texts]
     progress.keep_talking("loading the model")
     rank = len(narrowings) == 1 if rank is None else rank
-    costs = lp.model_cost(model, contents, narrowings, window=window, max_tokens=max_tokens, rank=rank)
+
+    from lpemu.models.loading import loaded
+
+    network, tokenizer = loaded(model, None, device, dtype)
+    costs = lp.model_cost(
+        network, contents, narrowings, tokenizer=tokenizer, window=window, max_tokens=max_tokens, rank=rank
+    )
     say(as_json(costs.to_dict()) if json else costs)
     write_picture(plot, "model_cost", costs)
 

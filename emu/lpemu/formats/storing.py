@@ -66,7 +66,9 @@ class Stored(NamedTuple):
     def as_quantized(self) -> Quantized:
         scheme, extent = self.scheme, self.scheme.extents(1)[0]
         if scheme.is_integer or scheme.scale_format is None or self.scales is None:
-            raise ValueError(f"an lp.Quantized holds floats with scales, which {scheme} has not")
+            raise ValueError(
+                f"quantize gives the codes of floats with scales, and not of {scheme}; call the scheme for its values"
+            )
         by_row = spread(self.scales, (*self.tile[:-1], 1), (*self.shape[:-1], self.scales.shape[-1]))
         return Quantized(
             np.ascontiguousarray(self._whole(self.codes)),

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,8 +14,9 @@ from lpemu.base import progress
 from lpemu.formats.arrays import Array
 from lpemu.formats.devices import Device, pieces
 from lpemu.formats.narrowing import mean_of_bits
+from lpemu.models import refusals
 from lpemu.models.gradients import gradient_of, gradient_sums
-from lpemu.models.narrowing import Narrowing, matches
+from lpemu.models.narrowing import Narrowing
 from lpemu.models.parts import Parts
 from lpemu.models.record import GradientSums, ModelCost, Sums
 from lpemu.models.run import Run
@@ -24,8 +24,6 @@ from lpemu.models.tally import Tally
 from lpemu.models.texts import Window
 from lpemu.targets.record import weakest
 
-# A change in the probabilities beyond any that rounding makes: √ε of bf16.
-_LEAK = 2.0**-3.5
 _TASK, _STEPS_PER_PASS = "running the model", 100
 # A window has one pass for the predictions, and up to two for the gradient.
 _MOST_PASSES = 3
@@ -44,7 +42,8 @@ def measure(
     model: Any, windows: list[Window], narrowings: Mapping[str, Narrowing], rank: bool, gradients: bool
 ) -> dict[str, ModelCost]:
     for narrowing in narrowings.values():
-        _check(model, narrowing)
+        refusals.check_narrowing(model, narrowing)
+        refusals.check_loaded(model, narrowing, gradients)
     if (rank or gradients) and any(weight.is_inference() for weight in model.parameters()):
         raise ValueError(
             "the model was made under inference_mode, which has no backward pass; "
@@ -61,7 +60,7 @@ def measure(
     parts, reports = Parts(model), (functools.partial(report, number) for number in itertools.count())
     passes: dict[str, list[_Pass]] = {label: [] for label in narrowings}
     with _evaluating(model), torch.inference_mode(False), torch.no_grad():
-        _check_causal(model, windows[0])
+        refusals.check_causal(model, windows[0])
         for first, window in zip(itertools.count(0, _MOST_PASSES), windows):
             tokens = torch.from_numpy(window.tokens).to(model.device)
             reference = Run(parts, Narrowing(), next(reports)).logits(tokens)
@@ -71,41 +70,21 @@ def measure(
                 found = _compared(run, tokens, reference, rank)
                 if not run.has_narrowed and (narrowing.narrows_attention or narrowing.narrows_linear):
                     raise ValueError(f"{narrowing!r} leaves no layer to narrow; loosen only, skip or head")
+                if np.isnan(found.sums.kl):
+                    culprit = Narrowing() if np.isnan(found.sums.reference_loss) else narrowing
+                    raise refusals.not_a_number(parts, culprit, first, tokens)
                 if gradients:
                     runs = [Run(parts, narrowing, next(reports), first + 1 + n) for n in range(draws[label])]
                     sums = gradient_sums(exact, [gradient_of(model, x, tokens) for x in runs])
+                    if np.isnan(sums).any():
+                        raise ValueError(
+                            f"with {narrowing}, the gradient holds NaN; the last token's gradients are all "
+                            "zeros, which a function of your own must not divide by"
+                        )
                     found = found._replace(tally=runs[0].tally, gradients=sums)
                 passes[label].append(found)
     progress.advance(_TASK, total, total)
     return {label: _cost(model, windows, narrowings[label], each, rank) for label, each in passes.items()}
-
-
-def _check(model: Any, narrowing: Narrowing) -> None:
-    names = [name for name, _ in itertools.chain(model.named_modules(), model.named_parameters()) if name]
-    for what in ("only", "skip"):
-        for pattern in getattr(narrowing, what):
-            if not any(matches(name, pattern) for name in names):
-                raise ValueError(
-                    f"{what} holds {pattern!r}, which matches no module; "
-                    f"their names are like {names[len(names) // 8]!r}, and * stands for any text"
-                )
-    implementation = model.config.get_text_config()._attn_implementation
-    if narrowing.narrows_attention and re.search("flash|flex|paged", implementation or ""):
-        raise ValueError(
-            f"the model's attention runs inside {implementation}, where it cannot be narrowed; "
-            "load it with attn_implementation='eager'"
-        )
-
-
-def _check_causal(model: Any, window: Window) -> None:
-    """transformers also loads encoders such as BERT as causal models, and their perplexity would mean nothing."""
-    first, second = window.tokens[:2].tolist()
-    tokens = torch.tensor([[first, second], [first, abs(second - 1)]], device=model.device)
-    one, other = model(input_ids=tokens, use_cache=False).logits[:, 0].float().softmax(-1)
-    if (one - other).abs().sum() > _LEAK:
-        raise ValueError(
-            f"the predictions of this {type(model).__name__} depend on later tokens; give a causal model"
-        )
 
 
 @contextlib.contextmanager
@@ -153,10 +132,13 @@ def _cost(
     names = dict.fromkeys(name for one in passes for name in one.layers)
     layers = {name: np.array([one.layers.get(name, (0, 0, 0)) for one in passes]).T for name in names}
     evidence = set[Any]().union(*(one.tally.evidence for one in passes))
-    gradients = [one.gradients for one in passes if one.gradients]
+    # These are squares of a mean over the window. As those of its sum, each token counts the same.
+    gradients = [np.multiply(one.gradients, one.sums.tokens**2) for one in passes if one.gradients]
+    place = model.device.type
+    dtype = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else model.dtype
     return ModelCost(
         model=model.name_or_path or type(model).__name__,
-        dtype=str(model.dtype).removeprefix("torch."),
+        dtype=str(dtype).removeprefix("torch."),
         narrowing=str(narrowing),
         evidence=weakest(list(evidence)) if evidence else None,
         widened=tuple(dict.fromkeys(name for one in passes for name in one.tally.widened)),

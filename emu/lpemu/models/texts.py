@@ -55,6 +55,8 @@ def _tokens(what: str, text: Any, tokenizer: Any, vocabulary: int) -> Array:
             raise TypeError("text is a string, so give tokenizer=; or give token ids")
         text = tokenizer(text, verbose=False)["input_ids"]
     tokens = as_array(text, what)
+    # As a tokenizer gives it with return_tensors.
+    tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens
     if tokens.ndim != 1 or len(tokens) < 2:
         found = f"{len(tokens)} token(s)" if tokens.ndim == 1 else f"tokens of shape {tokens.shape}"
         raise ValueError(f"{what} has {found}; it needs a row of two or more")

@@ -24,6 +24,8 @@ _PCG_MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 
 def narrowed_on_gpu(x: Any, scheme: Scheme, draw: int, undo_rotation: bool, dtype: Any) -> Any:
     """A tile that holds Inf or NaN becomes NaN throughout."""
+    # torch has few operations on fp8.
+    x = x.float() if x.element_size() == 1 else x
     if scheme.along == -1:
         return _along_last_axis(x, scheme, draw, undo_rotation, dtype)
     axis = whole_number("axis", scheme.along, -x.ndim, x.ndim - 1)
