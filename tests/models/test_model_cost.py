@@ -1,13 +1,11 @@
 """The imitations here use torch's own casts and transformers' own attention, and nothing of lpemu."""
 
 import copy
-import functools
 import importlib.util
 import inspect
 import json
 import math
 import os
-import sys
 
 import numpy as np
 import pytest
@@ -26,35 +24,7 @@ import transformers
 
 from tests.corpus.imitations import rotated_mxfp4, with_narrowed_layer
 from tests.corpus.tiny_models import tiny_model
-
-TEXTS = torch.randint(2, 96, (3, 24), generator=torch.Generator().manual_seed(0))
-# Between them: grouped heads, Conv1D, sinks, sliding windows, a soft cap and experts.
-ARCHITECTURES = {
-    "llama": {},
-    "gpt2": {},
-    "gpt_oss": {},
-    "gemma2": {"attn_implementation": "eager", "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8},
-}
-
-
-@functools.cache
-def tiny(name):
-    return tiny_model(name, **ARCHITECTURES.get(name, {}))
-
-
-def e4m3(x, *axes):
-    scale = x.abs().amax(axes, keepdim=True) / 448
-    return (x / scale).to(torch.float8_e4m3fn).float() * scale
-
-
-def with_attention(model, attend):
-    """A copy whose attention is `attend(eager, module, q, k, v, mask, ...)`."""
-    eager = sys.modules[type(model).__module__].eager_attention_forward
-    transformers.AttentionInterface.register("imitation", functools.partial(attend, eager))
-    transformers.AttentionMaskInterface.register("imitation", transformers.masking_utils.eager_mask)
-    twin = copy.deepcopy(model)
-    twin.config._attn_implementation = "imitation"
-    return twin
+from tests.models.tiny import ARCHITECTURES, TEXTS, e4m3, tiny, with_attention
 
 
 def with_e4m3_cache(model, layer=None):
@@ -310,40 +280,6 @@ def test_the_model_is_left_as_it_was_even_after_an_interruption():
     assert cost.kl.value == lp.model_cost(tiny("gpt2"), TEXTS[0], narrowing).kl.value, "dropout was off"
 
 
-@pytest.mark.parametrize(
-    ("weights", "message"),
-    [
-        (lambda scores: scores.relu().softmax(-1), "its scores pass through relu"),
-        (torch.sigmoid, "it is a LlamaAttention in which none was recognised"),
-    ],
-)
-def test_an_attention_that_cannot_be_followed_is_refused_by_name(weights, message):
-    def attend(eager, module, q, k, v, mask, **options):
-        if module.layer_idx != 1:
-            return eager(module, q, k, v, mask, **options)
-        return (weights(q @ q.mT).tril() @ q).transpose(1, 2), None
-
-    model = with_attention(tiny("llama"), attend)
-    with pytest.raises(ValueError, match=rf"model\.layers\.1\.self_attn cannot be narrowed: {message}"):
-        lp.model_cost(model, TEXTS, Narrowing(cache="e4m3"))
-    assert len(lp.model_cost(model, TEXTS[0], Narrowing(cache="e4m3", skip="model.layers.1")).layers) == 3
-
-
-@pytest.mark.parametrize(
-    ("multiply", "message"),
-    [
-        (lambda x, weight: torch.einsum("btk,nk->btn", x, weight), "einsum"),
-        (lambda x, weight: x.new_zeros(*x.shape[:2], len(weight)), "code outside torch"),
-    ],
-)
-def test_weights_that_cannot_be_followed_are_refused_by_name(multiply, message):
-    model = copy.deepcopy(tiny("llama"))
-    layer = model.model.layers[1].mlp.up_proj
-    layer.forward = lambda x: multiply(x, layer.weight)
-    with pytest.raises(ValueError, match=rf"model\.layers\.1\.mlp\.up_proj go to {message}"):
-        lp.model_cost(model, TEXTS, Narrowing(weights="int8"))
-
-
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma2"])
 def test_capture_finds_sinks_windows_and_soft_caps(name):
     outs, layers = [], tiny(name).model.layers
@@ -358,40 +294,6 @@ def test_capture_finds_sinks_windows_and_soft_caps(name):
     assert found == [(mask, None, 2, 1.0 if name == "gemma2" else None) for mask in ("b:7,0", "b")]
 
 
-@pytest.mark.parametrize(
-    ("fields", "options", "message"),
-    [
-        ({"cache": "e4m3/block"}, {}, "need Q, K and V in one fp8 format"),
-        ({"weights": "int8/token"}, {}, "choose from channel"),
-        ({"recipe": "cublas-sm90"}, {}, "linear_recipe one for a GEMM"),
-        ({"head": True}, {}, "needs weights"),
-        ({"cache": "e4m3", "skip": "layers.1"}, {}, "'layers.1', which matches no module"),
-        ({"cache": "e4m3", "only": "*.mlp"}, {}, "leaves no layer to narrow"),
-        ({"attention": "e4m3", "recipe": "ck-gfx942"}, {}, "in model.layers.0.self_attn: .*e4m3fn"),
-        ({}, {"window": 10**6}, "window must be from 2 to 2048"),
-        ({}, {"text": "words"}, "give tokenizer="),
-        ({}, {"text": [1, 96]}, "from 0 to 95"),
-        ({}, {"text": [[1, 2], [3]]}, "text 1 .* two or more"),
-        ({}, {"text": None}, "text must be a string"),
-        ({}, {"narrowing": "e4m3"}, r"such as lp\.Narrowing"),
-        ({}, {"model": torch.nn.Identity()}, "a transformers model"),
-    ],
-)
-def test_bad_input(fields, options, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        lp.model_cost(**{"model": tiny("llama"), "text": TEXTS, "narrowing": Narrowing(**fields)} | options)
-
-
-def test_models_that_cannot_be_measured_are_refused():
-    fused = tiny_model("llama", attn_implementation="flex_attention")
-    with pytest.raises(ValueError, match="inside flex_attention"):
-        lp.model_cost(fused, TEXTS, Narrowing(cache="e4m3"))
-    with pytest.raises(ValueError, match="predicts the next token"):
-        lp.model_cost(fused.base_model, TEXTS, Narrowing())
-    with pytest.raises(ValueError, match="depend on later tokens"):
-        lp.model_cost(tiny_model("bert", is_decoder=False), TEXTS, Narrowing())
-
-
 def test_a_short_last_window_counts_for_its_tokens_in_the_gradients_figures():
     tokens = torch.randint(2, 96, (4 * 128 + 2,), generator=torch.Generator().manual_seed(0))
     narrowing = Narrowing(weights="mxfp4", activations="mxfp4", gradients="mxfp4")
@@ -401,25 +303,6 @@ def test_a_short_last_window_counts_for_its_tokens_in_the_gradients_figures():
     )
     assert longer.error.value == approx(whole.error.value, rel=0.01)
     assert longer.gain.value == approx(whole.gain.value, rel=0.01)
-
-
-def test_nan_is_refused_with_its_place():
-    spoiled = Narrowing(weights=lambda x: x * math.nan, only="model.layers.[23].mlp")
-    with pytest.raises(ValueError, match=r"with weights <lambda>.* that of model.layers.2.mlp.gate_proj$"):
-        lp.model_cost(tiny("llama"), TEXTS, spoiled)
-    with pytest.raises(ValueError, match="the gradient holds NaN"):
-        lp.model_cost(tiny("llama"), TEXTS, Narrowing(gradients=lambda x: e4m3(x, -1)))
-    model = copy.deepcopy(tiny("llama"))
-    model.model.layers[1].mlp.down_proj.weight.data[0, 0] = math.nan
-    with pytest.raises(ValueError, match=r"with nothing narrowed.* that of model.layers.1.mlp.down_proj$"):
-        lp.model_cost(model, TEXTS, Narrowing(weights="int8", only="model.layers.0"))
-
-
-def test_weights_that_are_not_loaded_are_refused():
-    model = copy.deepcopy(tiny("llama"))
-    model.model.layers[1].mlp.to("meta")
-    with pytest.raises(ValueError, match=r"model.layers.1.mlp.gate_proj.weight is offloaded"):
-        lp.model_cost(model, TEXTS, Narrowing(weights="int8"))
 
 
 def test_rows_of_one_text_each_and_autocast():

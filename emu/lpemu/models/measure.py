@@ -78,8 +78,8 @@ def measure(
                     sums = gradient_sums(exact, [gradient_of(model, x, tokens) for x in runs])
                     if np.isnan(sums).any():
                         raise ValueError(
-                            f"with {narrowing}, the gradient holds NaN; the last token's gradients are all "
-                            "zeros, which a function of your own must not divide by"
+                            f"with {narrowing}, the gradient holds NaN; either the backward pass overflows, or "
+                            "a function of your own divides by the last token's gradients, which are all zeros"
                         )
                     found = found._replace(tally=runs[0].tally, gradients=sums)
                 passes[label].append(found)
