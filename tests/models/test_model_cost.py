@@ -190,6 +190,17 @@ def test_a_recipe_gets_the_operands_that_run_without_one(formats, recipe, eviden
     assert emulated.kl.value != plain.kl.value and (plain.evidence, emulated.evidence) == (None, evidence)
 
 
+@torch.no_grad()
+def test_a_layers_own_error_agrees_with_an_imitation():
+    name, model, inputs = "model.layers.1.mlp.up_proj", tiny("llama"), []
+    layer = model.get_submodule(name)
+    with layer.register_forward_pre_hook(lambda _, given: inputs.extend(given)):
+        model(TEXTS)
+    exact, narrow = (inputs[0] @ weight.T for weight in (layer.weight, e4m3(layer.weight, -1)))
+    (found,) = lp.model_cost(model, TEXTS, Narrowing(weights="e4m3", only=name)).layers
+    assert found.rms == approx(float((narrow - exact).norm() / exact.norm()), rel=1e-4)
+
+
 def test_a_planted_outlier_makes_its_layer_the_costliest():
     model = copy.deepcopy(tiny("gpt2"))
     # A bias on K changes no softmax, but it widens the scale.
